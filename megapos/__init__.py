@@ -1,0 +1,1 @@
+"""Model-parallel layers and models."""

@@ -1,0 +1,1 @@
+"""Token files, tokenizers, sample order and batches."""

@@ -1,0 +1,32 @@
+"""What a model is given for one micro-batch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+IGNORE = -100
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Consecutive samples of a run.
+
+    Attributes:
+        tokens: `[samples, context]` int64 inputs.
+        targets: `[samples, context]` int64, already shifted; `IGNORE` where there is nothing to predict.
+        document_ids: `[samples, context]`, equal within a document; None lets attention cross documents.
+        selected: the flat positions that have a target, so that the head can skip the rest; None for all.
+        first_sample: the index of the first row in the whole run. Dropout is keyed on it.
+    """
+
+    tokens: Tensor
+    targets: Tensor
+    document_ids: Tensor | None = None
+    selected: Tensor | None = None
+    first_sample: int = 0
+
+    def map(self, move: Callable[[Tensor], Tensor]) -> "Batch":
+        """The same batch with `move` applied to each tensor."""
+        moved: dict = {name: move(value) for name, value in vars(self).items() if isinstance(value, Tensor)}
+        return replace(self, **moved)

@@ -1,0 +1,1 @@
+"""Tensor-parallel layers, and the pieces of a transformer built from them."""

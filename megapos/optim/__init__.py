@@ -1,0 +1,1 @@
+"""Weight-decay groups, gradient clipping, Muon and the learning-rate schedule."""

@@ -1,0 +1,1 @@
+"""Process groups, differentiable collectives and shard descriptions."""

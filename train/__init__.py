@@ -1,0 +1,1 @@
+"""The application: commands, configuration, launch, engine, loop, checkpoints and metrics."""

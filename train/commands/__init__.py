@@ -1,0 +1,1 @@
+"""One module for each `megapos` command. Each has `main(argv)`."""
