@@ -1,0 +1,52 @@
+"""The `data.` settings of a run."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass
+class DataConfig:
+    """What to train on, and how to turn it into batches."""
+
+    train: Any = None
+    """A file, folder, glob or Megatron prefix; a list of these, read as one corpus; or a blend that puts a
+    weight before each entry, as in `[0.7, web, 0.3, books]`. None is the documentation inside Python."""
+
+    val: Any = None
+    """Validation data, in the same forms. None holds out the end of each training corpus."""
+
+    val_fraction: float | None = None
+    """The share of each corpus held out when `val` is None. None is 2%, up to a million tokens."""
+
+    val_samples: int | None = None
+    """Validate on at most this many windows, spread evenly over the split. None covers all of it."""
+
+    tokenizer: str | None = None
+    """`bytes`, a hub name or a folder. None is the one recorded beside a prepared file, or else `bytes`."""
+
+    end_of_text: str | None = None
+    """The token that ends each document. None is the one that the tokenizer names."""
+
+    text_key: str = "text"
+    """The JSON key or Parquet column that holds the text."""
+
+    isolate_documents: bool | None = None
+    """Restart attention and positions at each document. None is on for masked LM and off for causal LM."""
+
+    mask_rate: float = 0.15
+    """The share of tokens that masked LM predicts."""
+
+    cache_dir: str | None = None
+    """Where tokenized text is kept. None is `$XDG_CACHE_HOME/megapos`, or else `~/.cache/megapos`."""
+
+    def check(self) -> None:
+        """Raise ValueError for a number that is out of range."""
+        if self.val_fraction is not None and not 0 < self.val_fraction < 1:
+            raise ValueError(
+                f"data.val_fraction={self.val_fraction} must lie above 0 and below 1; "
+                "for the shortest validation, set data.val_samples=1"
+            )
+        if self.val_samples is not None and self.val_samples < 1:
+            raise ValueError(f"data.val_samples={self.val_samples} must be 1 or more, or null for no cap")
+        if not 0 < self.mask_rate <= 1:
+            raise ValueError(f"data.mask_rate={self.mask_rate} must lie above 0 and at most 1; BERT has 0.15")

@@ -1,0 +1,140 @@
+"""Turns windows of a corpus into inputs and targets, for causal and for masked language modelling."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from .batch import IGNORE, Batch
+from .corpus import Corpus
+from .order import keyed_hash
+
+Window = tuple[Corpus, int]  # a corpus, and the number of a window in it
+
+
+@dataclass(frozen=True)
+class Objective(ABC):
+    """Cuts a corpus into consecutive windows, and makes a row of a batch from each.
+
+    Attributes:
+        context: the length of a row.
+        isolate: whether documents are kept from attending to each other.
+        end_of_text_id: marks the documents of files that have no index; None if it is not known.
+    """
+
+    context: int
+    isolate: bool
+    end_of_text_id: int | None
+
+    @property
+    @abstractmethod
+    def stride(self) -> int:
+        """The tokens from one window to the next."""
+
+    @property
+    @abstractmethod
+    def width(self) -> int:
+        """The tokens in a window."""
+
+    @abstractmethod
+    def batch(self, windows: Sequence[Window], keys: np.ndarray, first_sample: int) -> Batch:
+        """A row for each of `keys`, which seed its randomness. Rows that have no window are padding."""
+
+    def count(self, corpus: Corpus, *, partial: bool) -> int:
+        """How many whole windows `corpus` has, plus the last `partial` one if that has a target."""
+        whole, rest = divmod(max(len(corpus) - (self.width - self.stride), 0), self.stride)
+        return whole + (partial and rest > 0)
+
+    def _read(self, windows: Sequence[Window], rows: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """`[rows, width]` each: the tokens, which of them are real, and where documents begin."""
+        tokens = np.zeros((rows, self.width), np.int64)
+        begins = np.zeros((rows, self.width), bool)
+        lengths = np.zeros((rows, 1), np.int64)
+        for row, (corpus, window) in enumerate(windows):
+            lengths[row] = corpus.read(window * self.stride, tokens[row])
+            if self.isolate:
+                corpus.mark_documents(window * self.stride, begins[row], self.end_of_text_id)
+        begins[:, 0] = False
+        return tokens, np.arange(self.width) < lengths, begins
+
+
+@dataclass(frozen=True)
+class CausalLM(Objective):
+    """Each token predicts the next. Windows share one token, so that none goes unpredicted."""
+
+    @property
+    def stride(self) -> int:
+        return self.context
+
+    @property
+    def width(self) -> int:
+        return self.context + 1
+
+    def batch(self, windows: Sequence[Window], keys: np.ndarray, first_sample: int) -> Batch:
+        tokens, real, begins = self._read(windows, len(keys))
+        return Batch(  # padding needs no mask: it comes last, and attention only looks back
+            tokens=torch.from_numpy(tokens[:, :-1].copy()),
+            targets=torch.from_numpy(np.where(real[:, 1:], tokens[:, 1:], IGNORE)),
+            document_ids=torch.from_numpy(begins[:, :-1].cumsum(1)) if self.isolate else None,
+            first_sample=first_sample,
+        )
+
+
+@dataclass(frozen=True)
+class MaskedLM(Objective):
+    """BERT's objective. Of the chosen tokens, 80% become `[MASK]`, 10% a random token and 10% stay.
+
+    Attributes:
+        rate: the chance that a token is chosen. As in BERT, a row has at least one.
+        vocab_size: random tokens are below this.
+        special_ids: are never chosen, and never put in as a random token.
+        mask_id: stands in for a hidden token.
+        start_id: begins every row, unless it is None.
+    """
+
+    rate: float
+    vocab_size: int
+    special_ids: Collection[int]
+    mask_id: int
+    start_id: int | None = None
+
+    @property
+    def stride(self) -> int:
+        return self.context - (self.start_id is not None)
+
+    @property
+    def width(self) -> int:
+        return self.stride
+
+    def batch(self, windows: Sequence[Window], keys: np.ndarray, first_sample: int) -> Batch:
+        tokens, real, begins = self._read(windows, len(keys))
+        if self.start_id is not None:
+            tokens = np.insert(tokens, 0, self.start_id, axis=1)
+            real = np.insert(real, 0, True, axis=1)
+            begins = np.insert(begins, 0, False, axis=1)
+        begins[:, 1:] |= real[:, :-1] & ~real[:, 1:]  # padding is a document of its own
+
+        bits = keyed_hash(keys[:, None], np.arange(self.context))
+        eligible = real & ~np.isin(tokens, list(self.special_ids))
+        score = np.where(eligible, bits / 2.0**64, np.inf)
+        chosen = eligible & (score <= np.maximum(self.rate, score.min(1, keepdims=True)))
+        targets = np.where(chosen, tokens, IGNORE)
+
+        bits = bits[chosen]
+        fate = keyed_hash(bits, 0) % 10
+        random = self._ordinary_ids[keyed_hash(bits, 1) % len(self._ordinary_ids)]
+        tokens[chosen] = np.where(fate < 8, self.mask_id, np.where(fate == 8, random, tokens[chosen]))
+        return Batch(
+            tokens=torch.from_numpy(tokens),
+            targets=torch.from_numpy(targets),
+            document_ids=torch.from_numpy(begins.cumsum(1)) if self.isolate or not real.all() else None,
+            selected=torch.from_numpy(np.flatnonzero(chosen)),
+            first_sample=first_sample,
+        )
+
+    @cached_property
+    def _ordinary_ids(self) -> np.ndarray:
+        return np.setdiff1d(np.arange(self.vocab_size), list(self.special_ids))

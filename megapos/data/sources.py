@@ -1,0 +1,123 @@
+"""From what a user writes after `data.train=` to weights and files."""
+
+import glob
+import math
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .indexed import BIN, IDX, META, beside
+
+
+@dataclass(frozen=True)
+class Source:
+    """One corpus of a blend.
+
+    Attributes:
+        name: how messages refer to it.
+        weight: its share of the samples, relative to the other weights.
+        entries: the files of each path, glob or prefix in it: either all raw files, or all `.bin` files.
+    """
+
+    name: str
+    weight: float
+    entries: list[list[Path]]
+
+    @property
+    def paths(self) -> list[Path]:
+        return [path for entry in self.entries for path in entry]
+
+
+def find_sources(key: str, value: Any) -> list[Source]:
+    """The corpora that the setting `key=value` names: one, unless it is a weighted list."""
+    items = _as_list(value)
+    if all(map(_is_number, items)) or not any(map(_is_number, items)):  # folders may be called 2023, 2024
+        return [_source(key, 1, value)]
+    weights, corpora = items[::2], items[1::2]
+    if len(weights) != len(corpora) or not all(_is_number(w) and 0 < w < math.inf for w in weights):
+        raise ValueError(
+            f"{key}={value} needs a weight above 0 before each corpus, as in [0.7,web,0.3,books]"
+        )
+    return [_source(key, weight, corpus) for weight, corpus in zip(weights, corpora, strict=True)]
+
+
+def _source(key: str, weight: float, value: Any) -> Source:
+    names = _as_list(value)
+    if not names or not all(isinstance(name, str | os.PathLike | int) for name in names):
+        raise ValueError(f"{key}={value} must be a path, a list of paths, or a blend like [3,web,1,books]")
+    try:
+        return Source(f"{key}={value}", weight, [find_files(str(name)) for name in names])
+    except ValueError as error:
+        raise ValueError(f"{key}: {error}") from None
+
+
+def _as_list(value: Any) -> list:
+    return list(value) if isinstance(value, Sequence) and not isinstance(value, str | Mapping) else [value]
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float)
+
+
+def find_files(name: str) -> list[Path]:
+    """The files that a file's name, a Megatron prefix, a folder or a glob stands for, in sorted order.
+
+    A name is tried literally before it is tried as a glob. A set of token files is listed as its `.bin`.
+    """
+    path = Path(name).expanduser().absolute()
+    if path.is_file():
+        found = [path]
+    elif Path(f"{path}{IDX}").is_file():
+        found = [Path(f"{path}{IDX}")]
+    elif Path(f"{path}{BIN}").is_file() and not path.is_dir():
+        raise ValueError(f"{name}{IDX} is missing; for a nanoGPT or llm.c file, name {name}{BIN} itself")
+    else:
+        matches = [path] if path.is_dir() else _glob(str(Path(name).expanduser()))
+        found = [file for match in matches for file in _files_under(match)]
+    if not name or not found:
+        raise ValueError(f"{name!r} matches no file; name a file, a folder, a glob or a Megatron prefix")
+    files = sorted({_bin_of(file.absolute()) for file in found})
+    tokens = [file for file in files if file.suffix == BIN]
+    if 0 < len(tokens) < len(files):
+        other = next(file for file in files if file.suffix != BIN)
+        raise ValueError(
+            f"{name} mixes token files ({tokens[0].name}) with others ({other.name}); "
+            "name one kind, with a glob such as *.bin or *.txt"
+        )
+    return files
+
+
+def _glob(pattern: str) -> list[Path]:
+    # Unlike Path.glob, this takes absolute patterns, follows links, and passes over hidden files.
+    return [Path(match) for match in glob.glob(pattern, recursive=True)]  # noqa: PTH207
+
+
+def _files_under(path: Path) -> list[Path]:
+    # A broken link stays in the list: opening it says so, where skipping it would lose data in silence.
+    return [file for file in _glob(f"{glob.escape(str(path))}/**") or [path] if not file.is_dir()]
+
+
+def _bin_of(path: Path) -> Path:
+    for suffix in (IDX, META):
+        if path.name.endswith(suffix):
+            tokens = path.with_name(path.name.removesuffix(suffix) + BIN)
+            if tokens.exists():
+                return tokens
+            if suffix == IDX:
+                raise ValueError(f"{tokens} is missing beside {beside(tokens, IDX).name}; copy it again")
+    return path
+
+
+def refuse_repeats(sources: Iterable[Source]) -> None:
+    """Raise if a file is named twice, which would put validation text into training."""
+    seen: dict[Path, Source] = {}
+    for source in sources:
+        for path in source.paths:
+            if (real := path.resolve()) in seen:
+                raise ValueError(
+                    f"{path} is in {seen[real].name} and again in {source.name}; name each file once, "
+                    "so that validation cannot overlap training (data.val=null holds out the corpus's end)"
+                )
+            seen[real] = source
