@@ -1,0 +1,43 @@
+"""The public names, which `megapos` exports."""
+
+from megapos.layers.cross_entropy import vocab_parallel_cross_entropy
+from megapos.layers.embedding import VocabParallelEmbedding
+from megapos.layers.head import VocabParallelHead
+from megapos.layers.init import init_method_normal, scaled_init_method_normal
+from megapos.layers.linear import ColumnParallelLinear, RowParallelLinear
+from megapos.layers.masks import extended_attention_mask, position_ids
+from megapos.layers.sinusoid import SinePositionalEmbedding, sinusoid_encoding
+from megapos.layers.architecture import Architecture
+from megapos.models.bert import BERT
+from megapos.models.gpt import GPT
+from megapos.optim.clipping import clip_grad_norm_
+from megapos.optim.decay import weight_decay_groups
+from megapos.optim.muon import Muon
+from megapos.parallel.grid import Grid
+from megapos.parallel.shard import Shard, named_shards
+from megapos.parallel.state import full_state_dict, load_full_state_dict
+
+__all__ = [
+    "BERT",
+    "GPT",
+    "Architecture",
+    "ColumnParallelLinear",
+    "Grid",
+    "Muon",
+    "RowParallelLinear",
+    "Shard",
+    "SinePositionalEmbedding",
+    "VocabParallelEmbedding",
+    "VocabParallelHead",
+    "clip_grad_norm_",
+    "extended_attention_mask",
+    "full_state_dict",
+    "init_method_normal",
+    "load_full_state_dict",
+    "named_shards",
+    "position_ids",
+    "scaled_init_method_normal",
+    "sinusoid_encoding",
+    "vocab_parallel_cross_entropy",
+    "weight_decay_groups",
+]

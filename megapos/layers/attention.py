@@ -1,0 +1,131 @@
+"""Self-attention, split by heads."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
+
+from megapos.layers.architecture import Architecture
+from megapos.layers.init import InitMethod, init_method_normal
+from megapos.layers.linear import ColumnParallelLinear, RowParallelLinear
+from megapos.layers.norm import Norm
+from megapos.parallel.grid import Group, group_size
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """How the rows of a flat `[tokens, hidden]` tensor attend to each other. All blocks of a pass share it.
+
+    Attributes:
+        batch, length: the rows are `batch` sequences of `length`. Any further rows are padding, which
+            makes the tokens divide evenly under sequence parallelism.
+        mask: what each query sees. With None it sees every key, or with `causal` those up to itself.
+        rotation: the sines and then the cosines of the rotary angles, `[batch or 1, length, 1, head_dim]`.
+    """
+
+    batch: int
+    length: int
+    causal: bool
+    mask: Tensor | BlockMask | None = None
+    rotation: Tensor | None = None
+
+
+class LayerCache:
+    """The keys and values that one layer has seen so far, for this rank's heads."""
+
+    def __init__(self) -> None:
+        self.length = 0
+        self._storage: Tensor | None = None
+
+    def extend(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Append `[batch, heads, length, head_dim]` and return everything."""
+        new, end = torch.stack([keys, values]), self.length + keys.shape[2]
+        if self._storage is None:
+            self._storage = new
+        else:
+            if end > self._storage.shape[3]:  # doubling keeps the copying linear in the length
+                self._storage = F.pad(self._storage, (0, 0, 0, end))
+            self._storage[:, :, :, self.length : end] = new
+        self.length = end
+        return self._storage[0, :, :, :end], self._storage[1, :, :, :end]
+
+
+@functools.cache
+def _compiled(function: Callable) -> Callable:
+    return torch.compile(function)
+
+
+def document_block_mask(document_ids: Tensor, causal: bool) -> BlockMask:
+    """FlexAttention's mask for packed documents. It lists the blocks to visit, and the rest are skipped."""
+
+    def visible(sample: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        same = document_ids[sample, query] == document_ids[sample, key]
+        return same & (query >= key) if causal else same
+
+    batch, length = document_ids.shape
+    return _compiled(create_block_mask)(visible, batch, None, length, length, device=document_ids.device)
+
+
+def _rotate(x: Tensor, rotation: Tensor) -> Tensor:
+    """Rotate each pair of columns i and i + head_dim / 2, as Llama and GPT-NeoX do."""
+    sin, cos = rotation.to(x.dtype).chunk(2, -1)
+    first, second = x.chunk(2, -1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+
+
+class Attention(nn.Module):
+    """Each rank attends with its own heads, between a fused column layer and a row layer."""
+
+    def __init__(self, shape: Architecture, group: Group, sliced: bool, output_init: InitMethod) -> None:
+        super().__init__()
+        parts = tuple(heads * shape.head_dim for heads in (shape.heads, shape.kv_heads, shape.kv_heads))
+        self.widths = [part // group_size(group) for part in parts]
+        self.head_dim, self.dropout = shape.head_dim, shape.attention_dropout
+        self.qkv = ColumnParallelLinear(
+            shape.hidden,
+            sum(parts),
+            shape.bias,
+            group=group,
+            init_method=init_method_normal(shape.init_std),
+            sequence_parallel=sliced,
+            parts=parts,
+        )
+        self.query_norm, self.key_norm = (
+            Norm(shape.head_dim, rms=True, eps=shape.norm_eps, bias=False, group=group)
+            if shape.qk_norm
+            else nn.Identity()
+            for _ in range(2)
+        )
+        self.output = RowParallelLinear(
+            parts[0], shape.hidden, shape.bias, group=group, init_method=output_init, sequence_parallel=sliced
+        )
+
+    def forward(self, x: Tensor, sequences: Sequences, cache: LayerCache | None = None) -> Tensor:
+        qkv = self.qkv(x)
+        tokens = sequences.batch * sequences.length
+        padding = len(qkv) - tokens
+        q, k, v = (
+            part.view(sequences.batch, sequences.length, -1, self.head_dim)
+            for part in (qkv[:tokens] if padding else qkv).split(self.widths, -1)
+        )
+        q, k = self.query_norm(q).to(v.dtype), self.key_norm(k).to(v.dtype)
+        if sequences.rotation is not None:
+            q, k = _rotate(q, sequences.rotation), _rotate(k, sequences.rotation)
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        if cache is not None:
+            k, v = cache.extend(k, v)
+        mixed = self._attend(q, k, v, sequences).transpose(1, 2).reshape(tokens, -1)
+        return self.output(F.pad(mixed, (0, 0, 0, padding)) if padding else mixed)
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences) -> Tensor:
+        mask, grouped = sequences.mask, q.shape[1] != k.shape[1]
+        if isinstance(mask, BlockMask):
+            attend: Callable = flex_attention if torch.compiler.is_compiling() else _compiled(flex_attention)
+            return attend(q, k, v, block_mask=mask, enable_gqa=grouped)
+        dropout = self.dropout if self.training else 0.0
+        causal = sequences.causal and mask is None
+        return F.scaled_dot_product_attention(q, k, v, mask, dropout, causal, enable_gqa=grouped)

@@ -1,0 +1,72 @@
+"""Initial weights that are the same on every layout."""
+
+import hashlib
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from megapos.parallel.shard import Shard
+
+InitMethod = Callable[[Tensor], object]
+"""Fills a tensor in place, as the functions of `torch.nn.init` do."""
+
+
+def init_method_normal(std: float) -> InitMethod:
+    """Draw from N(0, std^2)."""
+    return partial(nn.init.normal_, mean=0.0, std=std)
+
+
+def scaled_init_method_normal(std: float, num_layers: int) -> InitMethod:
+    """For the projections that write to the residual stream, of which each layer has two.
+
+    >>> scaled_init_method_normal(0.02, num_layers=2).keywords["std"]
+    0.01
+    """
+    return init_method_normal(std / math.sqrt(2 * num_layers))
+
+
+DEFAULT_INIT = init_method_normal(0.02)
+
+
+@torch.no_grad()
+def draw_shard(parameter: Tensor, shard: Shard, init_method: InitMethod) -> None:
+    """Draw the full tensor and keep this rank's shard.
+
+    The draw is in fp32 on the CPU, so neither the group, the device nor the dtype changes it, and the
+    method sees the true fan-in and fan-out. It takes host memory for one full tensor at a time.
+    """
+    if not parameter.is_meta:
+        full = torch.empty(shard.shape, dtype=torch.float32, device="cpu")
+        init_method(full)
+        parameter.copy_(shard.take(full))
+
+
+def derive_seed(*key: object) -> int:
+    """A 63-bit seed that depends on nothing but the key's text."""
+    return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest()) >> 1
+
+
+@contextmanager
+def seeded(device: torch.device, *key: object) -> Iterator[None]:
+    """Seed a device's default generator from a key, and put it back afterwards."""
+    generator = torch.default_generator
+    if device.type == "cuda":
+        generator = torch.cuda.default_generators[device.index or 0]
+    state = generator.get_state()
+    generator.manual_seed(derive_seed(*key))
+    try:
+        yield
+    finally:
+        generator.set_state(state)
+
+
+def reset_by_name(module: nn.Module, seed: int, prefix: str = "") -> None:
+    """Reset each submodule from the seed and its own name, so that it does not matter which others exist."""
+    for name, layer in module.named_modules(prefix=prefix):
+        if callable(reset := getattr(layer, "reset_parameters", None)):
+            with seeded(torch.device("cpu"), seed, name):
+                reset()

@@ -1,0 +1,171 @@
+"""Linear layers split by output or by input features.
+
+Split `A` by its output features and `B` by its input features. Then, for an elementwise `f`,
+
+    f(x A) B = f(x A_1) B_1 + ... + f(x A_n) B_n
+
+so a column layer followed by a row layer needs one all-reduce forward and one backward.
+
+With `sequence_parallel=True` the pair takes and returns a slice of dimension -2. Each all-reduce is then
+done as its two halves, a reduce-scatter and an all-gather, and the work between pairs is on the slice.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from megapos.layers.init import DEFAULT_INIT, InitMethod, draw_shard
+from megapos.parallel import collectives
+from megapos.parallel.grid import Group, group_size
+from megapos.parallel.shard import GroupModule, Shard
+
+
+def to_compute_dtype(tensor: Tensor) -> Tensor:
+    """Cast as autocast would for a matrix product. Doing it before a collective halves the traffic."""
+    device = tensor.device.type
+    if device != "meta" and torch.is_autocast_enabled(device) and tensor.dtype != torch.float64:
+        return tensor.to(torch.get_autocast_dtype(device))
+    return tensor
+
+
+class _Linear(torch.autograd.Function):
+    """`F.linear` of an input that all ranks of `group` share, whole or as slices of the sequence.
+
+    It keeps only the slice and the parameter itself for the backward pass, never a gathered or cast copy,
+    which would undo the savings of sequence parallelism and ZeRO-3. The input's gradient travels while the
+    weight's is computed.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, group: Group, sliced: bool
+    ) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.group, ctx.sliced = group, sliced
+        whole = collectives.all_gather(x, group, -2) if sliced else x
+        return F.linear(whole, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
+        if needs_weight:
+            whole = collectives.start_all_gather(x, ctx.group if ctx.sliced else None, -2)
+        if needs_x:
+            partial = grad @ weight.to(x.dtype)
+            if ctx.sliced:
+                grad_x = collectives.start_reduce_scatter(partial, ctx.group, -2)
+            else:
+                grad_x = collectives.start_all_reduce(partial, ctx.group)
+        rows = _as_rows(grad)
+        grad_weight = rows.T @ _as_rows(whole()) if needs_weight else None
+        grad_bias = rows.sum(0) if needs_bias else None
+        return grad_x() if needs_x else None, grad_weight, grad_bias, None, None
+
+
+def _as_rows(tensor: Tensor) -> Tensor:
+    return tensor.unsqueeze(0).flatten(0, -2)
+
+
+class _ParallelLinear(GroupModule):
+    bias: nn.Parameter | None
+
+    def __init__(self, weight: Shard, init_method: InitMethod, sequence_parallel: bool) -> None:
+        super().__init__(weight.group)
+        self.out_features, self.in_features = weight.shape
+        self.init_method = init_method
+        self.sequence_parallel = sequence_parallel and group_size(weight.group) > 1
+        self.weight = self.new_shard("weight", weight)
+        self.register_parameter("bias", None)
+
+    def reset_parameters(self) -> None:
+        draw_shard(self.weight, self.shards["weight"], self.init_method)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+    def extra_repr(self) -> str:
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, "
+            f"bias={self.bias is not None}, {self.shards['weight']}"
+        )
+
+
+class ColumnParallelLinear(_ParallelLinear):
+    """`nn.Linear` with its output features, and so its bias, split over `group`.
+
+    Takes a replicated `[..., in_features]` and returns this rank's features, or all of them with
+    `gather_output`. The backward pass all-reduces the input's gradient. `parts` gives the widths of
+    projections that are fused into this one, so that each is split on its own.
+
+    >>> ColumnParallelLinear(4, 6)(torch.ones(2, 4)).shape
+    torch.Size([2, 6])
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        group: Group = None,
+        gather_output: bool = False,
+        init_method: InitMethod = DEFAULT_INIT,
+        sequence_parallel: bool = False,
+        parts: tuple[int, ...] = (),
+    ) -> None:
+        if parts and sum(parts) != out_features:
+            raise ValueError(f"parts={parts} must add up to out_features={out_features}")
+        super().__init__(Shard((out_features, in_features), group, 0, parts), init_method, sequence_parallel)
+        self.gather_output = gather_output
+        if bias:
+            self.bias = self.new_shard("bias", Shard((out_features,), group, 0, parts))
+        self.reset_parameters()
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = _Linear.apply(to_compute_dtype(x), self.weight, self.bias, self.group, self.sequence_parallel)
+        return self.shards["weight"].gather(y, -1) if self.gather_output else y
+
+
+class RowParallelLinear(_ParallelLinear):
+    """`nn.Linear` with its input features split over `group`. The bias is replicated.
+
+    Takes a column layer's output, this rank's share of `in_features`, and all-reduces to a replicated
+    `[..., out_features]`.
+
+    >>> RowParallelLinear(6, 4)(torch.ones(2, 6)).shape
+    torch.Size([2, 4])
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        group: Group = None,
+        init_method: InitMethod = DEFAULT_INIT,
+        sequence_parallel: bool = False,
+    ) -> None:
+        super().__init__(Shard((out_features, in_features), group, 1), init_method, sequence_parallel)
+        if bias:
+            self.bias = nn.Parameter(torch.empty(out_features))
+        self.reset_parameters()
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.shape[-1] != self.weight.shape[1]:
+            raise ValueError(
+                f"the input has {x.shape[-1]} features, but this rank holds {self.weight.shape[1]} of "
+                f"{self.in_features}; pass the output of a ColumnParallelLinear with gather_output=False"
+            )
+        x, bias = to_compute_dtype(x), self.bias
+        if group_size(self.group) == 1:
+            return _Linear.apply(x, self.weight, bias, None, False)
+        y = _Linear.apply(x, self.weight, None, None, False)
+        if self.sequence_parallel:
+            y = collectives.reduce_over_group(y, self.group, -2)
+            bias = None if bias is None else collectives.copy_to_group(bias, self.group)
+        else:
+            y = collectives.reduce_from_group(y, self.group)
+        return y if bias is None else y + bias.to(y.dtype)

@@ -1,0 +1,25 @@
+"""The learning rate as a function of the step, so that a resumed run needs no scheduler state."""
+
+import math
+
+SCHEDULES = ("cosine", "linear", "constant")
+
+
+def rate_factor(
+    step: int, steps: int, *, warmup: int, schedule: str, decay_share: float, floor: float
+) -> float:
+    """The share of the peak rate that applies at `step`, counted from 1.
+
+    It rises linearly to 1 at step `warmup`. Over the last `decay_share` of the steps after that, it falls
+    along `schedule` towards `floor`, which it would reach one step after the last, so that no step is idle.
+
+    >>> [rate_factor(step, 6, warmup=2, schedule="linear", decay_share=1, floor=0) for step in range(1, 7)]
+    [0.5, 1.0, 1.0, 0.75, 0.5, 0.25]
+    """
+    if step <= warmup:
+        return step / warmup
+    length = decay_share * (steps - warmup)
+    left = 1.0 if schedule == "constant" or not length else min(1.0, (steps - step + 1) / length)
+    if schedule == "cosine":
+        left = (1 - math.cos(math.pi * left)) / 2
+    return floor + (1 - floor) * left

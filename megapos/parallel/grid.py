@@ -1,0 +1,67 @@
+"""Process groups, cut from one grid of ranks."""
+
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+Group = dist.ProcessGroup | None
+"""None stands for this process alone, never for torch's default group."""
+
+
+def group_size(group: Group) -> int:
+    return 1 if group is None else group.size()
+
+
+def group_rank(group: Group) -> int:
+    return 0 if group is None else group.rank()
+
+
+class Grid:
+    """The ranks of a job as a `[pipeline, data, tensor]` grid, with this rank's group along each axis.
+
+    Tensor ranks are neighbours, because they talk the most. Every rank must build the grid, after
+    `torch.distributed.init_process_group`. It is also the `mpu` that `deepspeed.initialize` takes.
+
+    Attributes:
+        tensor: the ranks that hold the shards of the same layers.
+        data: the ranks that hold the same shards and see different samples.
+        stage: the ranks of one pipeline stage, data-major.
+        ends: this rank and its twin at the other end of the pipeline; None on any other rank.
+    """
+
+    def __init__(self, tensor: int = 1, pipeline: int = 1, *, timeout: timedelta | None = None) -> None:
+        world = dist.get_world_size()
+        if world % (tensor * pipeline):
+            raise ValueError(f"tensor={tensor} x pipeline={pipeline} does not divide the {world} ranks")
+        ranks = torch.arange(world, device="cpu").view(pipeline, -1, tensor)
+
+        def own_row(rows: Tensor) -> dist.ProcessGroup:
+            return dist.new_subgroups_by_enumeration(rows.tolist(), timeout=timeout)[0]
+
+        self.stage_count = pipeline
+        self.stage_index = dist.get_rank() // ranks[0].numel()
+        self.tensor = own_row(ranks.flatten(0, 1))
+        self.data = own_row(ranks.transpose(1, 2).flatten(0, 1))
+        self.stage = own_row(ranks.flatten(1))
+        self.ends: Group = own_row(ranks[[0, -1]].flatten(1).T) if pipeline > 1 else None
+
+    # DeepSpeed must not find `get_sequence_parallel_*` here: it would assume Ulysses and double the gradients.
+    def get_model_parallel_group(self) -> dist.ProcessGroup:
+        return self.tensor
+
+    def get_model_parallel_rank(self) -> int:
+        return self.tensor.rank()
+
+    def get_model_parallel_world_size(self) -> int:
+        return self.tensor.size()
+
+    def get_data_parallel_group(self) -> dist.ProcessGroup:
+        return self.data
+
+    def get_data_parallel_rank(self) -> int:
+        return self.data.rank()
+
+    def get_data_parallel_world_size(self) -> int:
+        return self.data.size()

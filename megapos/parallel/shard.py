@@ -1,0 +1,143 @@
+"""How a parameter maps to the full tensor. Everything that needs full tensors reads this one description."""
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from megapos.parallel.collectives import gather_from_group
+from megapos.parallel.grid import Group, group_rank, group_size
+
+
+def shard_range(length: int, rank: int, size: int) -> range:
+    """The indices that `torch.tensor_split` gives to one of `size` ranks.
+
+    >>> [shard_range(7, rank, 3) for rank in range(3)]
+    [range(0, 3), range(3, 5), range(5, 7)]
+    """
+    each, extra = divmod(length, size)
+    return range(rank * each + min(rank, extra), (rank + 1) * each + min(rank + 1, extra))
+
+
+@dataclass(frozen=True)
+class Shard:
+    """A tensor of `shape`, split along `dim` over the ranks of `group`. With no group it is replicated.
+
+    `parts` lists the lengths of matrices that are fused along `dim`, such as Q, K and V. Each is split on
+    its own, so that a rank holds its share of every one.
+    """
+
+    shape: tuple[int, ...]
+    group: Group = None
+    dim: int = 0
+    parts: tuple[int, ...] = ()
+
+    def __str__(self) -> str:
+        return f"shard={self.rank + 1}/{self.size} of shape {self.local_shape(self.rank)}"
+
+    @property
+    def size(self) -> int:
+        """The number of different shards."""
+        return group_size(self.group)
+
+    @property
+    def rank(self) -> int:
+        return group_rank(self.group)
+
+    def ranges(self, rank: int) -> list[range]:
+        """The indices along `dim` that a rank holds, one range for each part."""
+        ranges, offset = [], 0
+        for length in self.parts or (self.shape[self.dim],):
+            own = shard_range(length, rank, self.size)
+            ranges.append(range(offset + own.start, offset + own.stop))
+            offset += length
+        return ranges
+
+    def local_shape(self, rank: int) -> tuple[int, ...]:
+        if self.size == 1:
+            return self.shape
+        length = sum([len(own) for own in self.ranges(rank)])
+        return (*self.shape[: self.dim], length, *self.shape[self.dim + 1 :])
+
+    def take(self, full: Any, rank: int | None = None) -> Tensor:
+        """A rank's shard (by default this one's) of a full tensor, or of anything that slices like one."""
+        if self.size == 1:
+            return full[...]
+        before = (slice(None),) * self.dim
+        ranges = self.ranges(self.rank if rank is None else rank)
+        return torch.cat([full[(*before, slice(own.start, own.stop))] for own in ranges], self.dim)
+
+    def merge(self, shards: Sequence[Tensor], dim: int) -> Tensor:
+        """Join every rank's shard, or tensors that are split in the same way along `dim`."""
+        if self.size == 1:
+            return shards[0]
+        split = [
+            shard.split([len(own) for own in self.ranges(rank)], dim) for rank, shard in enumerate(shards)
+        ]
+        return torch.cat([pieces[part] for part in range(len(split[0])) for pieces in split], dim)
+
+    def gather(self, local: Tensor, dim: int) -> Tensor:
+        """All-gather a tensor that is split like this one along its `dim`. Differentiable."""
+        if self.size == 1:
+            return local
+        lengths = [self.local_shape(rank)[self.dim] for rank in range(self.size)]
+        padding = (0, 0) * (local.dim() - 1 - dim % local.dim()) + (0, lengths[0] - local.shape[dim])
+        padded = gather_from_group(F.pad(local, padding).unsqueeze(0), self.group, 0).unbind()
+        return self.merge([padded[rank].narrow(dim, 0, lengths[rank]) for rank in range(self.size)], dim)
+
+
+class GroupModule(nn.Module):
+    """A module that holds a process group, and declares in `shards` which of its parameters are split."""
+
+    def __init__(self, group: Group) -> None:
+        super().__init__()
+        self.group = group
+        self.shards: dict[str, Shard] = {}
+
+    def new_shard(self, name: str, shard: Shard) -> nn.Parameter:
+        """Declare the parameter `name`, and return uninitialised storage for this rank's share of it."""
+        self.shards[name] = shard
+        return nn.Parameter(torch.empty(shard.local_shape(shard.rank)))
+
+    # DeepSpeed's gradient norm is wrong unless sharded parameters carry a flag. Torch drops attributes
+    # whenever it makes a parameter anew, so each of the three ways in which that happens sets it again.
+    def _flag_shards(self) -> Self:
+        for name, shard in self.shards.items():
+            if (parameter := self._parameters.get(name)) is not None:
+                parameter.tensor_model_parallel = shard.size > 1  # type: ignore[attr-defined]
+        return self
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        super().register_parameter(name, param)
+        self._flag_shards()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        return super()._apply(fn, recurse)._flag_shards()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        memo[id(self.group)] = self.group  # a copy talks to the same ranks
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return twin._flag_shards()
+
+
+def full_shape(parameter: Tensor) -> tuple[int, ...]:
+    """A parameter's shape, also while ZeRO-3 has partitioned it and left an empty tensor in its place."""
+    return tuple(getattr(parameter, "ds_shape", parameter.shape))
+
+
+def named_shards(module: nn.Module) -> dict[str, Shard]:
+    """The description of every parameter of any torch module. A tied one appears under each of its names."""
+    return {
+        f"{prefix}.{name}" if prefix else name: (
+            owner.shards[name]
+            if isinstance(owner, GroupModule) and name in owner.shards
+            else Shard(full_shape(parameter))
+        )
+        for prefix, owner in module.named_modules(remove_duplicate=False)
+        for name, parameter in owner.named_parameters(recurse=False, remove_duplicate=False)
+    }

@@ -1,0 +1,62 @@
+"""A model on a tensor group computes what the same model computes in one process."""
+
+import pytest
+import torch
+
+from megapos import BERT, GPT, Architecture, full_state_dict, load_full_state_dict, named_shards
+from megapos.data.batch import Batch
+
+SHAPES = {
+    "gpt": Architecture(vocab_size=37, layers=2, hidden=24, context=7, dropout=0.2),
+    "modern": Architecture(
+        vocab_size=37, layers=2, hidden=48, heads=12, kv_heads=6, mlp_hidden=31, context=7, position="rotary",
+        norm="rms", activation="swiglu", qk_norm=True, bias=False, tied=False, dropout=0.2,
+    ),
+    "bert": Architecture(
+        kind="bert", vocab_size=37, layers=2, hidden=24, context=7, position="learned", post_norm=True,
+        token_types=2, dropout=0.2,
+    ),
+}  # fmt: skip
+
+
+def build(shape, **options):
+    return (GPT if shape.kind == "gpt" else BERT)(shape, **options)
+
+
+def randomized(model):
+    """Zero biases and unit norms would hide a wrong split."""
+    for parameter in model.parameters():
+        torch.nn.init.normal_(parameter, std=0.3)
+    return model
+
+
+def assert_same_as_one_process(group, shape, compiled=False, **options):
+    dense, sharded = randomized(build(shape)), build(shape, group=group, **options)
+    load_full_state_dict(sharded, full_state_dict(dense))
+    for block in sharded.blocks.values() if compiled else ():
+        block.compile(fullgraph=True, backend="aot_eager")
+    tokens = torch.randint(37, (5, 7))
+    batch = Batch(tokens, tokens.roll(1), document_ids=torch.randint(2, (5, 7)).cumsum(1), first_sample=3)
+    expected, loss = dense.batch_loss(batch, seed=1), sharded.batch_loss(batch, seed=1)
+    torch.testing.assert_close(loss, expected)
+    expected.backward()
+    loss.backward()
+    shards = named_shards(sharded)
+    for name, parameter in dense.named_parameters():
+        if not name.startswith("pooler"):
+            grad = sharded.get_parameter(name).grad
+            torch.testing.assert_close(grad, shards[name].take(parameter.grad), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(sharded.eval()(tokens), dense.eval()(tokens))
+
+
+@pytest.mark.parametrize("name", SHAPES)
+@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize(("sequence", "recompute"), [(False, False), (True, False), (True, True)])
+def test_loss_gradients_and_logits_match_with_dropout_on(ranks, name, size, sequence, recompute):
+    options = {"sequence_parallel": sequence, "recompute": recompute}
+    ranks(size, lambda group: assert_same_as_one_process(group, SHAPES[name], **options))
+
+
+@pytest.mark.parametrize(("name", "sequence"), [("gpt", False), ("modern", True)])
+def test_blocks_compile_without_graph_breaks(ranks, name, sequence):
+    ranks(2, lambda group: assert_same_as_one_process(group, SHAPES[name], True, sequence_parallel=sequence))
