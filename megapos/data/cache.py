@@ -22,17 +22,16 @@ def cache_folder(config: DataConfig) -> Path:
     return Path(config.cache_dir or default).expanduser().absolute()
 
 
-def tokenized(paths: Sequence[Path], tokenizer: Tokenizer, config: DataConfig) -> Path:
-    """The `.bin` that holds the tokens of the raw files at `paths`."""
+def tokenized(paths: Sequence[Path], tokenizer: Tokenizer, text_key: str, folder: Path) -> Path:
+    """The `.bin` in `folder` that holds the tokens of the raw files at `paths`."""
 
     def tokenize(output: Path) -> None:
         from .prepare import prepare
 
-        prepare(paths, output, tokenizer, config.text_key, quiet=True)
+        prepare(paths, output, tokenizer, text_key, quiet=True)
 
-    folder = cache_folder(config)
     content, formats = _content_hash(paths, folder), list(map(file_format, paths))
-    key = _hash(VERSION, content, formats, config.text_key, tokenizer.definition, tokenizer.end_of_text)
+    key = _hash(VERSION, content, formats, text_key, tokenizer.definition, tokenizer.end_of_text)
     return _once(folder / f"{key}{BIN}", tokenize)
 
 

@@ -1,7 +1,7 @@
 """From a `DataConfig` to the batches of a run."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from .indexed import BIN, IDX, Metadata, beside, open_token_file
 from .objectives import CausalLM, MaskedLM, Objective
 from .order import keyed_hash, sample_order, seed_key
 from .sources import Source, find_sources, refuse_repeats
+from .token_file import TokenFile
 from .tokenizer import Tokenizer, load_tokenizer
 
 DEFAULT_VAL_FRACTION, DEFAULT_VAL_TOKENS = 0.02, 1_000_000
@@ -128,6 +129,7 @@ class Dataset:
             "train": [corpus.identity for corpus in self._corpora],
             "weights": [round(weight / sum(self._weights), 12) for weight in self._weights],
             "isolate_documents": objective.isolate,
+            "end_of_text_id": objective.end_of_text_id if masked or objective.isolate else None,
             "mask_rate": config.mask_rate if masked else None,
         }
 
@@ -145,7 +147,7 @@ class Dataset:
 
 def _train_sources(config: DataConfig) -> list[Source]:
     if config.train is None:
-        return [Source("the default corpus", 1, [[default_corpus(cache_folder(config))]])]
+        return [Source("the default corpus", 1, [[default_corpus(cache_folder(config))]], text_key="text")]
     return find_sources("data.train", config.train)
 
 
@@ -155,23 +157,31 @@ def _held_out(tokens: int, fraction: float | None) -> int:
 
 
 def _open(source: Source, config: DataConfig, tokenizer: Tokenizer, vocab_size: int) -> Corpus:
-    if config.train is None and source.name == "the default corpus":
-        config = replace(config, text_key="text")
-    files = []
-    for entry in source.entries:
-        for path in entry if entry[0].suffix == BIN else [tokenized(entry, tokenizer, config)]:
-            record = Metadata.load(path)
-            if record and record.tokenizer_identity != tokenizer.identity:
-                raise ValueError(
-                    f"{path} was written by tokenizer {record.tokenizer} (ending documents in "
-                    f"{record.end_of_text}), which differs from {tokenizer.name} ({tokenizer.end_of_text}); "
-                    "set data.tokenizer and data.end_of_text to match, or prepare the data again"
-                )
-            files.append(open_token_file(path))
-            files[-1].check(vocab_size)
-    if not any(files):
+    text_key, cache = source.text_key or config.text_key, cache_folder(config)
+    try:
+        files = [
+            _open_file(path, tokenizer, vocab_size)
+            for entry in source.entries
+            for path in (entry if entry[0].suffix == BIN else [tokenized(entry, tokenizer, text_key, cache)])
+        ]
+    except ValueError as error:
+        raise ValueError(f"{source.name}: {error}") from None
+    if not any(map(len, files)):
         raise ValueError(f"{source.name} has no tokens; copy or prepare it again")
     return Corpus(source.name, files, vocab_size, 0, sum(map(len, files)))
+
+
+def _open_file(path: Path, tokenizer: Tokenizer, vocab_size: int) -> TokenFile:
+    record = Metadata.load(path)
+    if record and record.tokenizer_identity != tokenizer.identity:
+        raise ValueError(
+            f"{path} was written by tokenizer {record.tokenizer} (ending documents in {record.end_of_text}), "
+            f"which differs from {tokenizer.name} ({tokenizer.end_of_text}); "
+            "set data.tokenizer and data.end_of_text to match, or prepare the data again"
+        )
+    file = open_token_file(path)
+    file.check(vocab_size)
+    return file
 
 
 def _objective(

@@ -18,7 +18,7 @@ DOCUMENT_SIZE = 1000  # characters, at least
 
 
 def default_corpus(cache: Path) -> Path:
-    """A JSON Lines file of about 1.7 MB, the same for every installation of one version of Python."""
+    """A JSON Lines file of about 1.5 MB, the same for every installation of one version of Python."""
 
     def json_lines() -> str:
         # Shuffled, so that the held-out end resembles the rest.

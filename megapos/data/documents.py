@@ -11,7 +11,7 @@ from typing import BinaryIO, NamedTuple
 RECORD_LIMIT = 64 << 20  # bytes in one JSON line or Parquet value
 PIECE_SIZE = 1 << 15  # characters; a tokenizer needs about a hundred bytes of memory for each
 
-COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
+COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
 FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".parquet": "parquet"}
 
 # No token runs on from a letter or digit into white space, or into a Chinese comma or full stop.
@@ -41,7 +41,8 @@ def file_format(path: Path) -> tuple[str, str | None]:
     """
     compression = COMPRESSIONS.get(path.suffix.lower())
     inner = path.with_suffix("") if compression else path
-    return FORMATS.get(inner.suffix.lower(), "text"), compression
+    kind = FORMATS.get(inner.suffix.lower(), "text")
+    return kind, None if kind == "parquet" else compression  # Parquet is compressed on the inside
 
 
 def read_pieces(file: BinaryIO, path: Path, text_key: str) -> Iterator[Piece]:

@@ -1,6 +1,8 @@
 """Tokenizes raw files into a Megatron pair, on every core and in constant memory."""
 
+import glob
 import os
+import shutil
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -31,13 +33,16 @@ def prepare(
     The three appear together or not at all. With `quiet`, progress shows only on a terminal, and is erased.
     """
     output.parent.mkdir(parents=True, exist_ok=True)
+    drafts = f".{output.name}.partial-"
+    for abandoned in output.parent.glob(f"{glob.escape(drafts)}*"):  # by a run that was killed
+        shutil.rmtree(abandoned)
     console = Console(stderr=True)
     columns = *Progress.get_default_columns(), DownloadColumn(), TransferSpeedColumn()
     with (
         Progress(
             *columns, console=console, transient=quiet, disable=quiet and not console.is_terminal
         ) as bar,
-        TemporaryDirectory(prefix=f".{output.name}.", dir=output.parent) as folder,
+        TemporaryDirectory(prefix=drafts, dir=output.parent) as folder,
     ):
         task = bar.add_task("tokenizing", total=sum(path.stat().st_size for path in paths))
         batches = _batches(paths, text_key, lambda done: bar.update(task, completed=done))
@@ -64,8 +69,7 @@ def _batches(paths: Iterable[Path], text_key: str, report: Callable[[int], None]
                 if size >= BATCH_SIZE:
                     yield batch
                     batch, size = [], 0
-                    if not file.closed:
-                        report(done + file.tell())
+                    report(done + file.tell())
         done += path.stat().st_size
     yield batch
     report(done)

@@ -3,12 +3,12 @@
 import glob
 import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .indexed import BIN, IDX, META, beside
+from .indexed import BIN, IDX, META
 
 
 @dataclass(frozen=True)
@@ -19,11 +19,13 @@ class Source:
         name: how messages refer to it.
         weight: its share of the samples, relative to the other weights.
         entries: the files of each path, glob or prefix in it: either all raw files, or all `.bin` files.
+        text_key: takes the place of `data.text_key`, unless it is None.
     """
 
     name: str
     weight: float
     entries: list[list[Path]]
+    text_key: str | None = None
 
     @property
     def paths(self) -> list[Path]:
@@ -54,7 +56,7 @@ def _source(key: str, weight: float, value: Any) -> Source:
 
 
 def _as_list(value: Any) -> list:
-    return list(value) if isinstance(value, Sequence) and not isinstance(value, str | Mapping) else [value]
+    return list(value) if isinstance(value, Sequence) and not isinstance(value, str) else [value]
 
 
 def _is_number(value: Any) -> bool:
@@ -64,12 +66,13 @@ def _is_number(value: Any) -> bool:
 def find_files(name: str) -> list[Path]:
     """The files that a file's name, a Megatron prefix, a folder or a glob stands for, in sorted order.
 
-    A name is tried literally before it is tried as a glob. A set of token files is listed as its `.bin`.
+    The first of the four that exists counts, and a final slash rules out the prefix. A Megatron set is
+    listed as its `.bin`.
     """
     path = Path(name).expanduser().absolute()
     if path.is_file():
         found = [path]
-    elif Path(f"{path}{IDX}").is_file():
+    elif Path(f"{path}{IDX}").is_file() and not name.endswith("/"):
         found = [Path(f"{path}{IDX}")]
     elif Path(f"{path}{BIN}").is_file() and not path.is_dir():
         raise ValueError(f"{name}{IDX} is missing; for a nanoGPT or llm.c file, name {name}{BIN} itself")
@@ -106,7 +109,7 @@ def _bin_of(path: Path) -> Path:
             if tokens.exists():
                 return tokens
             if suffix == IDX:
-                raise ValueError(f"{tokens} is missing beside {beside(tokens, IDX).name}; copy it again")
+                raise ValueError(f"{tokens} is missing beside {path.name}; copy it again")
     return path
 
 

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import xxhash
@@ -46,7 +45,7 @@ class Tokenizer(ABC):
         self.vocab_size = max(vocabulary.values()) + 1
         self._vocabulary = vocabulary
         self._config = config
-        self.end_of_text = config.get("eos_token") or config.get("sep_token")
+        self.end_of_text: str = config.get("eos_token") or config.get("sep_token", "")
         if self.end_of_text not in vocabulary:
             cause = f"has no token {self.end_of_text!r}" if self.end_of_text else "names no end-of-text token"
             raise ValueError(
@@ -83,6 +82,8 @@ class Tokenizer(ABC):
         folder.mkdir(parents=True, exist_ok=True)
         # The generic class takes tokenizer.json as it is; a model's own class would rebuild parts of it.
         config = {**self._config, "tokenizer_class": "PreTrainedTokenizerFast"}
+        if self.start_id is not None:  # BERT tells the two texts of a pair apart
+            config.setdefault("model_input_names", ["input_ids", "token_type_ids", "attention_mask"])
         (folder / "tokenizer.json").write_text(self.definition, "utf-8")
         (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2), "utf-8")
 
@@ -167,12 +168,10 @@ def load_tokenizer(name: str, end_of_text: str | None = None) -> Tokenizer:
     definition = _read(name, "tokenizer.json")
     if definition is None:
         raise ValueError(f"tokenizer {name} has no tokenizer.json; transformers' save_pretrained writes one")
-    config: dict[str, Any] = {}
-    for file in ("special_tokens_map.json", "tokenizer_config.json"):
-        try:
-            config |= json.loads(_read(name, file) or "{}")
-        except json.JSONDecodeError as error:
-            raise ValueError(f"tokenizer {name} has an invalid {file}: {error}") from None
+    try:
+        config = json.loads(_read(name, "tokenizer_config.json") or "{}")
+    except json.JSONDecodeError as error:
+        raise ValueError(f"tokenizer {name} has an invalid tokenizer_config.json: {error}") from None
     if definition == ByteTokenizer().definition:
         return ByteTokenizer(end_of_text or config.get("eos_token"))
     return LibraryTokenizer(name, definition, config, end_of_text)

@@ -24,7 +24,8 @@ def main(argv: list[str]) -> None:
     prefix = args.output.removesuffix(BIN)
     if not prefix or prefix.endswith("/"):
         raise ValueError(f"--output {args.output!r} must end in a name for the files, as in {prefix}corpus")
-    paths = list(dict.fromkeys(path for name in args.inputs for path in find_files(name)))
+    names = [f"{name}/" if name and Path(name).is_dir() else name for name in args.inputs]  # never a prefix
+    paths = list(dict.fromkeys(path for name in names for path in find_files(name)))
     for path in paths:
         if path.suffix == BIN:
             raise ValueError(f"{path} is tokenized already; train on it with data.train={path}")
