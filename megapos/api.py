@@ -9,7 +9,9 @@ from megapos.layers.masks import extended_attention_mask, position_ids
 from megapos.layers.sinusoid import SinePositionalEmbedding, sinusoid_encoding
 from megapos.layers.architecture import Architecture
 from megapos.models.bert import BERT
+from megapos.models.generation import generate
 from megapos.models.gpt import GPT
+from megapos.models.pretrained import load_pretrained
 from megapos.optim.clipping import clip_grad_norm_
 from megapos.optim.decay import weight_decay_groups
 from megapos.optim.muon import Muon
@@ -32,8 +34,10 @@ __all__ = [
     "clip_grad_norm_",
     "extended_attention_mask",
     "full_state_dict",
+    "generate",
     "init_method_normal",
     "load_full_state_dict",
+    "load_pretrained",
     "named_shards",
     "position_ids",
     "scaled_init_method_normal",

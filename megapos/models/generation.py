@@ -1,0 +1,184 @@
+"""Continuing a prompt with a GPT, and filling in masks with a BERT."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from megapos.data.tokenizer import Tokenizer
+from megapos.models.transformer import Transformer
+from megapos.parallel.collectives import from_first_rank
+
+
+def generate(
+    model: Transformer,
+    prompt_ids: Sequence[int] | Tensor,
+    max_new_tokens: int,
+    *,
+    temperature: float = 1.0,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    seed: int = 0,
+    stop_id: int | None = None,
+    use_cache: bool = True,
+    vocab_size: int | None = None,
+) -> Iterator[int]:
+    """Yield the tokens that follow one prompt. All ranks of the model's group iterate, and get the same.
+
+    When the text outgrows the model's positions, the older half of the window is dropped and the rest is
+    read again. So a token costs two positions on average, and the cache does not change the result.
+
+    Args:
+        temperature: divides the logits. 0 always takes the likeliest token.
+        top_k, top_p: keep the k likeliest tokens, and of those the fewest whose probabilities reach p.
+        stop_id: ends the text, and is not yielded.
+        vocab_size: draw only ids below this, for a model that has more ids than its tokenizer.
+
+    >>> from megapos import GPT, Architecture
+    >>> len(list(generate(GPT(Architecture(vocab_size=11, layers=1)), [1, 2], 5, top_k=3)))
+    5
+    """
+    if model.kind != "gpt":
+        raise ValueError(f"generate needs a GPT; a {type(model).__name__} fills in masks, with fill_masks")
+    if max_new_tokens < 0:
+        raise ValueError(f"max_new_tokens={max_new_tokens} must be 0 or more")
+    if not temperature >= 0:
+        raise ValueError(f"temperature={temperature} must be positive, or 0 for the likeliest token")
+    if top_k is not None and top_k < 1:
+        raise ValueError(f"top_k={top_k} must be 1 or more; leave it out to keep every token")
+    if top_p is not None and not 0 < top_p <= 1:
+        raise ValueError(f"top_p={top_p} must lie above 0 and at most 1; leave it out to keep every token")
+    generator = torch.Generator().manual_seed(seed)
+    draw = partial(_draw, temperature=temperature, top_k=top_k, top_p=top_p, generator=generator)
+    prompt = _one_sequence(model, prompt_ids)
+    return _continue(model, prompt, max_new_tokens, lambda x: draw(x[:vocab_size]), stop_id, use_cache)
+
+
+def _continue(
+    model: Transformer,
+    prompt: list[int],
+    count: int,
+    draw: Callable[[Tensor], Tensor],
+    stop_id: int | None,
+    use_cache: bool,
+) -> Iterator[int]:
+    limit, device = model.architecture.max_positions, next(model.parameters()).device
+    window, cache = prompt[-limit:], model.new_cache()
+    for _ in range(count):
+        if len(window) > limit:
+            window, cache = window[-((limit + 1) // 2) :], model.new_cache()
+        unread = torch.tensor([window[cache[0].length :]], device=device)
+        with _evaluating(model):  # not held across the yield, where the caller's code runs
+            hidden = model.hidden_states(unread, cache=cache if use_cache else None)
+            token = int(from_first_rank(draw(model.predict(hidden[0, -1:])[0].cpu()), model.group))
+        if token == stop_id:
+            return
+        window.append(token)
+        yield token
+
+
+def _draw(
+    logits: Tensor, *, temperature: float, top_k: int | None, top_p: float | None, generator: torch.Generator
+) -> Tensor:
+    """One id. It is drawn on the CPU, so that a seed means the same on every device."""
+    if not logits.max().isfinite():
+        raise ValueError(
+            "the model's logits are not finite; use fp32, or a checkpoint from before it diverged"
+        )
+    if temperature == 0:
+        return logits.argmax()
+    weights = ((logits - logits.max()).double() / temperature).exp()
+    if top_k is not None and top_k < len(weights):
+        weights[logits < logits.topk(top_k).values[-1]] = 0
+    if top_p is not None:
+        ranked = weights[weights > 0].sort(descending=True).values
+        totals = ranked.cumsum(0)
+        weights[weights < ranked[torch.searchsorted(totals, top_p * totals[-1])]] = 0
+    # Unlike an inverse CDF, this race lets a rounding error in the logits change only a near tie.
+    return (weights / torch.empty_like(weights).exponential_(generator=generator)).argmax()
+
+
+def fill_masks(
+    model: Transformer,
+    ids: Sequence[int] | Tensor,
+    mask_id: int,
+    *,
+    top_k: int = 5,
+    vocab_size: int | None = None,
+) -> list[list[tuple[int, float]]]:
+    """For each `mask_id` in one sequence, a BERT's `top_k` likeliest ids with their probabilities.
+
+    Every rank of the model's group must call it. `vocab_size` is as in `generate`.
+
+    >>> from megapos import BERT, Architecture
+    >>> model = BERT(Architecture(kind="bert", vocab_size=11, layers=1))
+    >>> [len(guesses) for guesses in fill_masks(model, [1, 10, 2, 10], mask_id=10, top_k=3)]
+    [3, 3]
+    """
+    if model.kind != "bert":
+        raise ValueError(f"fill_masks needs a BERT; a {type(model).__name__} continues text, with generate")
+    if top_k < 1:
+        raise ValueError(f"top_k={top_k} must be 1 or more")
+    tokens = torch.tensor([_one_sequence(model, ids)], device=next(model.parameters()).device)
+    with _evaluating(model):
+        logits = model.predict(model.hidden_states(tokens)[tokens == mask_id])[:, :vocab_size]
+    chances, guesses = logits.float().softmax(-1).topk(min(top_k, logits.shape[1]))
+    return [list(zip(*row, strict=True)) for row in zip(guesses.tolist(), chances.tolist(), strict=True)]
+
+
+def encode_prompt(tokenizer: Tokenizer, text: str) -> list[int]:
+    """The ids that transformers would give: `[MASK]` is a token, and `<s>` or `[CLS]` is added if usual."""
+    return _backend(tokenizer).encode(text).ids
+
+
+def stream_text(tokenizer: Tokenizer, prompt_ids: Sequence[int], new_ids: Iterable[int]) -> Iterator[str]:
+    """The text that `new_ids` add to a prompt, as they come. A character is held back until it is whole.
+
+    >>> from megapos.data.tokenizer import load_tokenizer
+    >>> list(stream_text(load_tokenizer("bytes"), [110], [195, 169, 33]))
+    ['é', '!']
+    """
+    from tokenizers.decoders import DecodeStream
+
+    backend = _backend(tokenizer)
+    stream = DecodeStream(list(prompt_ids), skip_special_tokens=False)
+    return filter(None, (stream.step(backend, token) for token in new_ids))
+
+
+def _backend(tokenizer: Tokenizer) -> Any:
+    import tokenizers
+
+    backend = tokenizers.Tokenizer.from_str(tokenizer.definition)
+    backend.no_truncation()
+    backend.no_padding()
+    return backend
+
+
+def _one_sequence(model: Transformer, ids: Sequence[int] | Tensor) -> list[int]:
+    tokens, vocab_size = torch.as_tensor(ids), model.architecture.vocab_size
+    if not tokens.numel() or tokens.shape not in ((tokens.numel(),), (1, tokens.numel())):
+        raise ValueError(
+            f"the prompt must be one sequence of 1 or more ids, not of shape {tuple(tokens.shape)}"
+        )
+    if len(outside := tokens[(tokens < 0) | (tokens >= vocab_size)]):
+        raise ValueError(
+            f"the prompt's id {int(outside[0])} is outside the model's vocabulary of {vocab_size}"
+        )
+    return tokens.flatten().tolist()
+
+
+@contextmanager
+def _evaluating(model: nn.Module) -> Iterator[None]:
+    """Without dropout or gradients, and back to training afterwards."""
+    training = [module for module in model.modules() if module.training] if model.training else []
+    for module in training:
+        module.training = False
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module in training:
+            module.training = True
