@@ -13,7 +13,7 @@ from .documents import file_format
 from .indexed import BIN
 from .tokenizer import Tokenizer
 
-VERSION = 1  # raise it when the same text would get other tokens
+VERSION = 2  # raise it when the same text would give other files
 QUICK_TO_HASH = 64 << 20  # bytes
 
 

@@ -40,7 +40,7 @@ class Metadata:
     digest: str
     """A hash of every token."""
     fingerprint: str
-    """A hash of a few stretches of the `.bin`, quick enough to check whenever it is opened."""
+    """A hash of a few stretches of the pair, quick enough to check whenever it is opened."""
 
     def save(self, path: Path) -> None:
         beside(path, META).write_text(json.dumps(asdict(self), indent=2) + "\n")
@@ -69,13 +69,16 @@ class IndexedFile(TokenFile):
 
     @cached_property
     def identity(self) -> str:
-        return self.metadata.digest if self.metadata else fingerprint(self.tokens, self._index.array("u1"))
+        return self.metadata.digest if self.metadata else self.fingerprint()
+
+    def fingerprint(self) -> str:
+        return fingerprint(self.tokens, self._index.array("u1"))
 
     def check(self, vocab_size: int) -> None:
         super().check(vocab_size)
-        if self.metadata and self.metadata.fingerprint != fingerprint(self.tokens):
+        if self.metadata and self.metadata.fingerprint != self.fingerprint():
             raise ValueError(
-                f"{self.path} is not the file that {beside(self.path, META).name} describes; "
+                f"{self.path} and its {IDX} are not the pair that {beside(self.path, META).name} describes; "
                 "copy or prepare the set again"
             )
 

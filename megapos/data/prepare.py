@@ -15,8 +15,7 @@ from rich.console import Console
 from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
 
 from .documents import Piece, read_pieces
-from .indexed import BIN, IDX, META, Metadata, beside, write_index
-from .token_file import TokenFile, fingerprint
+from .indexed import BIN, IDX, META, IndexedFile, Metadata, beside, write_index
 from .tokenizer import Tokenizer
 
 BATCH_SIZE = min(os.cpu_count() or 1, 64) << 17  # characters
@@ -50,10 +49,7 @@ def prepare(
         metadata = _write(_encode_all(batches, tokenizer), draft, tokenizer)
         if not metadata.tokens:
             others = f" and {len(paths) - 1} more files" if len(paths) > 1 else ""
-            raise ValueError(
-                f"there are no tokens in {paths[0]}{others} "
-                f"({metadata.skipped_documents} empty documents); name files that hold text"
-            )
+            raise ValueError(f"there are no tokens in {paths[0]}{others}; name files that hold text")
         _publish(draft, output)
     return metadata
 
@@ -125,7 +121,7 @@ def _write(batches: Iterable[Encoded], path: Path, tokenizer: Tokenizer) -> Meta
         skipped_documents=skipped,
         tokens=written,
         digest=digest.hexdigest(),
-        fingerprint=fingerprint(TokenFile(path, dtype.str).tokens),
+        fingerprint=IndexedFile(path).fingerprint(),
     )
     metadata.save(path)
     return metadata

@@ -2,9 +2,9 @@
 
 import json
 from abc import ABC, abstractmethod
+from array import array
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -144,8 +144,10 @@ class LibraryTokenizer(Tokenizer):
 
     def encode_batch(self, texts: Sequence[str]) -> tuple[np.ndarray, list[int]]:
         encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
-        lengths = list(map(len, encodings))
-        return np.fromiter(chain.from_iterable(e.ids for e in encodings), np.int32, sum(lengths)), lengths
+        ids = array("I")  # the quickest way from lists to numpy
+        for encoding in encodings:
+            ids.fromlist(encoding.ids)
+        return np.asarray(ids), list(map(len, encodings))
 
     def decode(self, ids: Iterable[int]) -> str:
         return self._backend.decode([int(i) for i in ids], skip_special_tokens=False)

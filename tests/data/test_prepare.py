@@ -57,7 +57,7 @@ def test_empty_documents_are_skipped_and_counted(tmp_path, capsys):
         2,
         5,
     ]
-    assert "2 empty ones skipped" in capsys.readouterr().out
+    assert "empty documents skipped: 2" in capsys.readouterr().out
 
 
 def test_a_folder_is_its_visible_files_in_order_even_beside_an_output_of_its_name(tmp_path):

@@ -114,7 +114,8 @@ def test_each_format_trains_on_its_tokens_and_knows_its_documents(form, tmp_path
     [
         (".bin", lambda data: data[:-2], "out.bin has 14 bytes, but out.idx describes 16"),
         (".bin", lambda data: data + data, "out.bin has 32 bytes, but out.idx describes 16"),
-        (".bin", lambda data: b"z" + data[1:], "out.bin is not the file that out.meta.json describes"),
+        (".bin", lambda data: b"z" + data[1:], "are not the pair that out.meta.json describes"),
+        (".idx", lambda data: data[:-16] + data[-8:] * 2, "are not the pair that out.meta.json describes"),
         (".bin", None, "out.bin is missing"),
         (".idx", None, "out.idx is missing"),
         (".idx", lambda data: data[:-1], "out.idx is truncated"),

@@ -32,7 +32,7 @@ def main(argv: list[str]) -> None:
     tokenizer = load_tokenizer(args.tokenizer, args.end_of_text)
     written = prepare(paths, Path(prefix + BIN).expanduser(), tokenizer, args.text_key)
     print(
-        f"wrote {prefix}{BIN}: {written.tokens:,} tokens in {written.documents:,} documents "
-        f"({written.skipped_documents:,} empty ones skipped)\n"
+        f"wrote {prefix}{BIN} (tokens: {written.tokens:,}; documents: {written.documents:,}; "
+        f"empty documents skipped: {written.skipped_documents:,})\n"
         f"train on it with: megapos train data.train={prefix}"
     )
