@@ -1,6 +1,5 @@
 """A pool of real gloo ranks that tests share, because starting them is the slow part."""
 
-import multiprocessing
 import os
 import tempfile
 import traceback
@@ -9,6 +8,8 @@ from multiprocessing.connection import wait
 
 import cloudpickle
 import pytest
+
+from megapos.train import forks
 
 TIMEOUT = 240
 
@@ -69,8 +70,7 @@ class Ranks:
         return [results[rank] for rank in range(size)]
 
     def _start(self, size):
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["torch", "torch._dynamo"])
+        context = forks.context("cpu")
         store_path = os.path.join(tempfile.mkdtemp(dir=self._folder.name), "store")  # noqa: PTH118
         pool = []
         for rank in range(size):

@@ -2,7 +2,8 @@
 
 import importlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 COMMANDS = {
     "train": "train a model; starts its own ranks",
@@ -24,6 +25,16 @@ USAGE = "\n".join(
 )
 
 
+@contextmanager
+def errors_as_exit() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, OSError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
     if command in ("-h", "--help"):
@@ -31,9 +42,5 @@ def main(argv: Sequence[str] | None = None) -> None:
         return
     if command not in COMMANDS:
         sys.exit(f"error: there is no command {command!r}\n{USAGE}")
-    try:
+    with errors_as_exit():
         importlib.import_module(f".commands.{command}", __package__).main(arguments)
-    except (ValueError, OSError) as error:
-        sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)

@@ -1,0 +1,2 @@
+# The documentation that ships inside Python, as bytes, unless data.train names something else.
+train: null

@@ -1,0 +1,2 @@
+# The schema's defaults: small enough for a CPU, with heads for 1, 2, 3 or 6 tensor ranks.
+kind: gpt

@@ -1,0 +1,9 @@
+# Muon for the block matrices and AdamW for the rest, at a flat rate that then falls linearly to zero.
+name: muon
+lr: 0.02
+adamw_lr_scale: 0.15
+weight_decay: 0.01
+warmup: 0
+schedule: linear
+decay_share: 0.6
+floor: 0.0

@@ -1,0 +1,2 @@
+# Two tensor ranks where they fit, and data ranks on the remaining GPUs.
+tensor: 0

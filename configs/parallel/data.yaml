@@ -1,0 +1,3 @@
+# Data ranks alone, sharing the optimizer: the fastest layout while the model fits one GPU.
+tensor: 1
+zero: 1

@@ -1,0 +1,3 @@
+# One process.
+tensor: 1
+data: 1

@@ -1,0 +1,70 @@
+"""The edge where Hydra is: composing overrides into a `Config`, and saying briefly what is wrong with them."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import hydra
+import yaml
+from hydra.errors import HydraException, OverrideParseException
+from omegaconf.errors import OmegaConfBaseException
+
+from .config import Config, nearest_key
+
+CONFIG_PACKAGE, CONFIG_NAME = "megapos.configs", "megapos"
+
+
+@contextmanager
+def brief_errors() -> Iterator[None]:
+    """Turn the many-line errors of Hydra, OmegaConf and YAML into a `ValueError` of one line."""
+    try:
+        yield
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+        raise ValueError(_explain(error)) from error
+
+
+def _explain(error: BaseException) -> str:
+    text = str(error)
+    if isinstance(error, OverrideParseException):
+        return (
+            f"cannot read the override {error.override}; write key=value, and give a value with brackets, "
+            "commas or other signs its own quotes, as in \"data.train='my (new) text.txt'\""
+        )
+    cause = error if isinstance(error, OmegaConfBaseException) else error.__cause__
+    if isinstance(cause, OmegaConfBaseException):
+        override = re.search(r"Could not override '([^']+)'", text)
+        key, reason = override[1] if override else str(cause.full_key), str(cause).splitlines()[0]
+        if not isinstance(cause, AttributeError | KeyError):
+            return f"{key}: {reason}"
+        if ".args." in key:
+            return f"{key} is a new key; add it as +{key}=VALUE"
+        guess = f"did you mean {nearest}?" if (nearest := nearest_key(key)) else "see `megapos train --help`"
+        return f"there is no setting {key}; {guess}"
+    text = text.partition("Config search path:")[0].strip()
+    return re.sub(r"\s*\n\s*", " ", re.sub(r"(?<!:)\n\t", ", ", text))
+
+
+def compose(
+    overrides: Sequence[str], config_dir: str | None = None, config_name: str = CONFIG_NAME
+) -> Config:
+    """The config that `megapos train` would compose, before the machine and the data fill anything in."""
+    if config_dir is not None:
+        if not Path(config_dir).is_dir():
+            raise ValueError(f"--config-dir {config_dir} is not a folder")
+        overrides = [f"hydra.searchpath=[{quoted(f'file://{Path(config_dir).absolute()}')}]", *overrides]
+    with brief_errors(), hydra.initialize_config_module(CONFIG_PACKAGE, version_base="1.3"):
+        config = Config.parse(hydra.compose(config_name, list(overrides)))
+    config.check()
+    return config
+
+
+def quoted(text: str) -> str:
+    """Any text as the value of an override."""
+    text = re.sub(r"(\\*)\$\{", r"\1\1\\${", text)  # or OmegaConf would take it for an interpolation
+    return "'" + re.sub(r"(\\*)('|$)", lambda found: found[1] * 2 + ("\\'" if found[2] else ""), text) + "'"
+
+
+def stated_keys(overrides: Sequence[str]) -> set[str]:
+    """The keys that the user typed."""
+    return {override.partition("=")[0].lstrip("+~") for override in overrides}

@@ -1,0 +1,219 @@
+"""The typed schema behind the Hydra tree. It imports no torch, so that `--help` answers at once."""
+
+import difflib
+import math
+from dataclasses import asdict, dataclass, field
+from typing import Any, cast
+
+from hydra.core.config_store import ConfigStore
+from omegaconf import OmegaConf
+
+from megapos.data.config import DataConfig
+from megapos.layers.architecture import Architecture
+from megapos.optim.schedule import SCHEDULES
+
+
+@dataclass
+class ModelConfig(Architecture):
+    init_from: str | None = None
+    """Start from the weights of a hub name, a Hugging Face folder or a run. It sets the architecture."""
+    _target_: str | None = None
+    """Your own model class, called as `cls(architecture, group=group, **args)`."""
+    args: dict[str, Any] = field(default_factory=dict)
+    """Further keyword arguments for `_target_`."""
+
+
+@dataclass
+class OptimConfig:
+    name: str = "adamw"
+    """`adamw`, or `muon` for the block matrices with AdamW for the rest."""
+    lr: float = 3e-3
+    """The peak learning rate."""
+    weight_decay: float = 0.1
+    """Decoupled weight decay. It applies to matrices alone."""
+    no_decay: list[str] = field(default_factory=list)
+    """Patterns of further parameter names that do not decay."""
+    clip: float = 1.0
+    """The largest gradient norm. 0 turns clipping off."""
+    warmup: int = 50
+    """The number of steps over which the rate rises."""
+    schedule: str = "cosine"
+    """How the rate falls: `cosine`, `linear` or `constant`."""
+    decay_share: float = 1.0
+    """The share of the steps after warm-up, at their end, over which the rate falls."""
+    floor: float = 0.1
+    """The final rate as a share of the peak."""
+    betas: list[float] = field(default_factory=lambda: [0.9, 0.95])
+    """AdamW's decay rates for its two moments."""
+    eps: float = 1e-8
+    """AdamW's epsilon."""
+    momentum: float = 0.95
+    """Muon's momentum."""
+    adamw_lr_scale: float = 1.0
+    """AdamW's rate as a multiple of `lr`. Beside Muon it needs a smaller one."""
+    embedding_lr_scale: float = 1.0
+    """The token embedding's rate as a multiple of AdamW's."""
+    _target_: str | None = None
+    """Your own optimizer class, called as `cls(groups, lr=lr, **args)` in place of AdamW."""
+    args: dict[str, Any] = field(default_factory=dict)
+    """Further keyword arguments for `_target_`."""
+
+
+@dataclass
+class ParallelConfig:
+    tensor: int = 0
+    """Ranks that split each layer. 0 means 2 where that fits, and otherwise 1."""
+    data: int = 0
+    """Ranks that split each batch. 0 means all the remaining GPUs or launched ranks, or 1 on CPU."""
+    pipeline: int = 1
+    """Stages that split the sequence of layers."""
+    sequence: bool = False
+    """Between linear layers, split the tokens over the tensor ranks."""
+    zero: int = 0
+    """What the data ranks split: 0 nothing, 1 the optimizer, 2 the gradients too, 3 the weights too."""
+
+    @property
+    def ranks(self) -> int:
+        return self.tensor * self.data * self.pipeline
+
+
+@dataclass
+class TrainConfig:
+    steps: int = 1000
+    """The length of the run and of its schedule."""
+    stop_at: int | None = None
+    """Stop after this step, on the schedule of the whole run."""
+    global_batch: int = 24
+    """Samples in a step, over all ranks."""
+    micro_batch: int = 0
+    """Samples in one forward pass of a rank. 0 picks one. It never changes the result."""
+    seed: int = 0
+    """Decides the initial weights, the order of samples, the masks and the dropout."""
+    device: str = "auto"
+    """`auto`, `cpu` or `cuda`."""
+    precision: str = "auto"
+    """`fp32`, `bf16`, `fp16`, or `auto` for bf16 where the hardware is fast at it. Weights stay fp32."""
+    compile: bool | str = "auto"
+    """Compile the blocks: true, false, or `auto` for runs long enough to repay it."""
+    recompute: bool = False
+    """Keep only each block's input, and run the block again in the backward pass."""
+    log_every: int = 10
+    """Steps between lines of metrics. Only then does the host wait for the device."""
+    eval_every: int = 500
+    """Steps between validations. 0 validates at the end alone."""
+    max_skipped: int = 50
+    """The run fails after this many steps in a row with a non-finite gradient."""
+    sample_tokens: int = 200
+    """The length of the text that a small GPT writes at the end."""
+
+
+@dataclass
+class CheckpointConfig:
+    every: int = 500
+    """Steps between checkpoints. 0 saves at the end alone."""
+    keep: int = 2
+    """How many of the newest checkpoints stay. 0 keeps all."""
+
+
+@dataclass
+class LaunchConfig:
+    timeout: float = 1800.0
+    """Seconds without progress after which a rank counts as stalled."""
+    restarts: int = 0
+    """How many times a failed job starts again from its last checkpoint."""
+
+
+@dataclass
+class LogConfig:
+    tensorboard: bool = True
+    """Write TensorBoard events to `tensorboard/` in the run folder."""
+    wandb: str | None = None
+    """The Weights & Biases project to log to. It needs the `wandb` extra."""
+    profile: int = 0
+    """Write a torch profiler trace of this many steps to `profile/`, after three to warm up."""
+
+
+@dataclass
+class Config:
+    model: ModelConfig = field(default_factory=ModelConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    optim: OptimConfig = field(default_factory=OptimConfig)
+    parallel: ParallelConfig = field(default_factory=ParallelConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    launch: LaunchConfig = field(default_factory=LaunchConfig)
+    log: LogConfig = field(default_factory=LogConfig)
+    run_dir: str | None = None
+    """The run's folder. None makes a new one under `runs/`; one that holds a checkpoint is resumed."""
+
+    @classmethod
+    def parse(cls, settings: Any) -> "Config":
+        """Check the keys and types of a mapping or a `DictConfig`."""
+        if OmegaConf.is_config(settings):
+            settings = OmegaConf.to_container(settings, resolve=True, throw_on_missing=True)
+        return cast(Config, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(cls), settings)))
+
+    @property
+    def last_step(self) -> int:
+        return min(self.train.steps, self.train.stop_at or self.train.steps)
+
+    @property
+    def micro_batches(self) -> int:
+        """Forward passes of a rank in a step."""
+        return self.train.global_batch // (self.parallel.data * self.train.micro_batch)
+
+    @property
+    def step_tokens(self) -> int:
+        return self.train.global_batch * self.model.context
+
+    def check(self) -> None:
+        """Refuse values that are wrong whatever the model, the data and the machine."""
+        self.data.check()
+        for key, value in flatten(asdict(self)).items():
+            if key in _CHOICES and value not in _CHOICES[key]:
+                choices = ", ".join(str(choice).lower() for choice in _CHOICES[key])
+                raise ValueError(f"{key}={value} is unknown; use one of {choices}")
+            if type(value) in (int, float) and key.count(".") == 1 and not key.startswith("data."):
+                positive = key in _POSITIVE
+                if not (value > 0 if positive else value >= 0) or math.isinf(value):
+                    raise ValueError(f"{key}={value} must be {'above 0' if positive else '0 or more'}")
+                if key in _SHARES and value > 1:
+                    raise ValueError(f"{key}={value} must be between 0 and 1")
+        if len(self.optim.betas) != 2 or not all(0 <= beta < 1 for beta in self.optim.betas):
+            raise ValueError(f"optim.betas={self.optim.betas} must be two numbers from 0 to below 1")
+        if self.parallel.pipeline > 1 and self.parallel.zero > 1:
+            raise ValueError(
+                f"parallel.zero={self.parallel.zero} cannot run with parallel.pipeline={self.parallel.pipeline}"
+                ": DeepSpeed's pipeline keeps whole gradients between micro-batches; use parallel.zero=1"
+            )
+
+
+_CHOICES: dict[str, tuple] = {
+    "optim.name": ("adamw", "muon"),
+    "optim.schedule": SCHEDULES,
+    "parallel.zero": (0, 1, 2, 3),
+    "train.device": ("auto", "cpu", "cuda"),
+    "train.precision": ("auto", "fp32", "bf16", "fp16"),
+    "train.compile": ("auto", True, False),
+}
+_SHARES = {"optim.decay_share", "optim.floor", "optim.momentum"}
+_POSITIVE = {"parallel.pipeline", "launch.timeout", "optim.eps"} | {
+    f"train.{name}" for name in ("steps", "stop_at", "global_batch", "log_every", "max_skipped")
+}
+
+
+def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings under their dotted keys, as overrides spell them."""
+    flat = {}
+    for key, value in tree.items():
+        flat.update(
+            flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+        )
+    return flat
+
+
+def nearest_key(key: str) -> str | None:
+    return next(iter(difflib.get_close_matches(key, flatten(asdict(Config())), n=1)), None)
+
+
+ConfigStore.instance().store(name="megapos_schema", node=Config)

@@ -1,0 +1,45 @@
+"""Where rank processes come from. It imports no torch, so that the ranks' imports can start first."""
+
+import atexit
+import functools
+import multiprocessing
+import os
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from multiprocessing import forkserver, resource_tracker
+from typing import Any
+
+from .liveness import STOP_SIGNALS
+
+
+@contextmanager
+def signals_blocked() -> Iterator[None]:
+    """Processes started here hold stop signals back until they are ready for them.
+
+    A terminal and Slurm signal every process of a job, and a helper process that died would fail the run.
+    """
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    resource_tracker.ensure_running()
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # starting the tracker unblocks some
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+@functools.cache
+def warm_up() -> None:
+    """Start a server that imports torch and DeepSpeed once, in the background, and forks CPU ranks."""
+    multiprocessing.set_forkserver_preload([f"{__package__}.preload"])
+    with signals_blocked():
+        forkserver.ensure_running()
+    atexit.register(os.kill, forkserver._forkserver._forkserver_pid, signal.SIGKILL)  # type: ignore[attr-defined]
+
+
+def context(device: str) -> Any:
+    """The multiprocessing context for ranks on a device. CUDA does not survive a fork."""
+    if device == "cuda":
+        return multiprocessing.get_context("spawn")
+    warm_up()
+    return multiprocessing.get_context("forkserver")

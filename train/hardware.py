@@ -1,0 +1,88 @@
+"""What this machine has, and what it is fast at."""
+
+import ctypes
+import os
+import platform
+import resource
+import shutil
+import sysconfig
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+# Dense bf16 TFLOP/s from NVIDIA's data sheets. The first name that matches counts.
+PEAK_TFLOPS = {
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H100": 989,
+    "H200 NVL": 835,
+    "H200": 989,
+    "A100": 312,
+    "L40S": 362,
+}
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+
+
+def choose_device(requested: str, ranks: int) -> str:
+    """`cpu` or `cuda`, for this many ranks on this machine."""
+    gpus = torch.cuda.device_count()
+    if requested == "cpu" or (requested == "auto" and not gpus):
+        return "cpu"
+    if ranks > gpus:
+        raise ValueError(
+            f"this layout needs {ranks} GPU{'s' * (ranks > 1)} and there {'is' if gpus == 1 else 'are'} {gpus}; "
+            "lower parallel.tensor, parallel.data or parallel.pipeline, or set train.device=cpu"
+        )
+    return "cuda"
+
+
+def fast_precision(device: str) -> str:
+    """bf16 where there are instructions for it. Emulated, it is slower than fp32."""
+    if device == "cuda":
+        return "bf16" if torch.cuda.get_device_capability()[0] >= 8 else "fp32"
+    features = torch.cpu.get_capabilities()
+    return "bf16" if features.get("avx512_bf16") or features.get("amx_bf16") else "fp32"
+
+
+def can_compile(device: str) -> bool:
+    """Inductor builds CPU kernels with a C++ compiler, and Triton builds its launchers with a C compiler."""
+    compiler = os.environ.get("CXX", "g++") if device == "cpu" else os.environ.get("CC", "gcc")
+    return shutil.which(compiler) is not None and Path(sysconfig.get_path("include"), "Python.h").exists()
+
+
+def core_count() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from returning large tensors to the kernel, which must zero them again for the next step."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(M_MMAP_MAX, 0)
+        libc.mallopt(M_TRIM_THRESHOLD, -1)
+
+
+def peak_tflops(device: torch.device) -> float | None:
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
+    return next((peak for model, peak in PEAK_TFLOPS.items() if model in name), None)
+
+
+def peak_memory(device: torch.device) -> int:
+    """The most bytes that this rank has held: allocated on its GPU, or resident on the CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if platform.system() == "Darwin" else 1024)
+
+
+def describe(device: torch.device) -> dict[str, Any]:
+    """The versions and the hardware, for a run's record."""
+    on_gpu = device.type == "cuda"
+    return {
+        "versions": {name: version(name) for name in ("megapos", "torch", "deepspeed", "hydra-core")}
+        | {"python": platform.python_version(), "cuda": torch.version.cuda},
+        "platform": platform.platform(),
+        "device": torch.cuda.get_device_name(device) if on_gpu else torch.cpu.get_capabilities()["cpu_name"],
+        "cores": core_count(),
+    }

@@ -1,0 +1,107 @@
+"""One training job, from a composed config to its validation loss, under our launcher or another's."""
+
+import os
+import sys
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from . import hardware, rank
+from .config import Config
+from .launch import launch
+from .liveness import watch_progress
+from .outcome import Outcome, conclude
+from .resolve import open_data, resolve
+from .run_folder import RunFolder, check_same_experiment, new_name
+
+
+def run_job(config: Config, stated: Collection[str] = (), command: Sequence[str] = ()) -> float | None:
+    """Start ranks here and train. A run that a signal stops early exits the process, as the signal would."""
+    with _prepared(config, stated, launched=0) as (config, outcome):
+        if outcome is None:
+            outcome = launch(
+                _train,
+                (config,),
+                ranks=config.parallel.ranks,
+                device=config.train.device,
+                timeout=config.launch.timeout,
+                restarts=config.launch.restarts,
+                stops_itself=True,
+            )
+            conclude(config, outcome, command)
+    return _result(outcome)
+
+
+def join_job(config: Config, stated: Collection[str] = (), command: Sequence[str] = ()) -> float | None:
+    """Be one of the ranks that an outside launcher has started. Rank 0's config is everyone's."""
+    index, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+
+    def fail(error: str) -> None:
+        print(f"error: rank {index} failed: {error}", file=sys.stderr)
+        rank.leave(1)
+
+    device_type = hardware.choose_device(config.train.device, int(os.environ["LOCAL_RANK"]) + 1)
+    device = rank.join(device_type, config.launch.timeout)
+    with ExitStack() as stack:
+        shared: list[Any] = [None]
+        try:
+            if index == 0:
+                shared = [stack.enter_context(_prepared(config, stated, launched=size))]
+        finally:
+            dist.broadcast_object_list(shared, device=torch.device("cpu"))
+        if shared[0] is None:
+            sys.exit(1)  # rank 0 says why
+        config, outcome = shared[0]
+        if outcome is None:
+            watch_progress(config.launch.timeout, fail)
+            try:
+                outcome = _train(device, config)
+            except Exception as error:
+                fail(rank.describe_failure(error))
+            if index == 0:
+                conclude(config, outcome, command)
+            dist.all_reduce(
+                torch.zeros(())
+            )  # the launcher would end rank 0 when another exits with a signal's code
+    dist.destroy_process_group()
+    return _result(outcome)
+
+
+def _train(device: torch.device, config: Config) -> Outcome:
+    from .loop import train  # it imports DeepSpeed, which must first be told the device
+
+    return train(device, config)
+
+
+def _result(outcome: Outcome) -> float | None:
+    if outcome.stop_signal:
+        sys.exit(128 + outcome.stop_signal)
+    return outcome.val_loss
+
+
+@contextmanager
+def _prepared(
+    config: Config, stated: Collection[str], launched: int
+) -> Iterator[tuple[Config, Outcome | None]]:
+    """Check all that can be checked without ranks, and hold the run's folder. A finished run has an outcome."""
+    config = resolve(replace(config, run_dir=config.run_dir or new_name()), stated, launched)
+    tokenizer, data = open_data(config)
+    run = RunFolder(str(config.run_dir))
+    with run.claimed():
+        # Reading every byte is left to the ranks, unless there will be none.
+        checkpoint, _ = run.newest_checkpoint(
+            lambda found: found.damage() if found.step >= config.last_step else []
+        )
+        if checkpoint is not None:
+            check_same_experiment(checkpoint, config, data.identity)
+        if checkpoint is not None and checkpoint.step >= config.last_step:
+            state = "is finished" if checkpoint.step >= config.train.steps else "has reached train.stop_at"
+            print(f"The run in {run.path} {state} at step {checkpoint.step}; nothing was changed.")
+            yield config, Outcome(checkpoint.step, checkpoint.manifest["val_loss"])
+        else:
+            run.describe(config, tokenizer, resumed=checkpoint is not None)
+            yield config, None

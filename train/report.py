@@ -1,0 +1,129 @@
+"""Shows a run: a header, a progress bar or plain lines, and metrics in files and dashboards."""
+
+import json
+import math
+import os
+import time
+from contextlib import ExitStack
+from dataclasses import asdict
+from datetime import timedelta
+from typing import Any, Self
+
+import torch
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from . import hardware
+from .config import Config
+from .costs import token_flops
+from .run_folder import RunFolder
+
+PIPE_INTERVAL = 2.0  # seconds between progress lines when the output is not a terminal
+
+
+def header(config: Config, parameters: int) -> str:
+    model, parallel, train = config.model, config.parallel, config.train
+    extras = {
+        "sequence parallel": parallel.sequence,
+        f"ZeRO-{parallel.zero}": parallel.zero,
+        "recompute": train.recompute,
+        "compiled": train.compile,
+    }
+    return (
+        f"Model   {model._target_ or model.kind.upper()}, {parameters:,} parameters, {model.layers} layers of "
+        f"width {model.hidden}, vocabulary {model.vocab_size:,}\n"
+        f"Layout  tensor {parallel.tensor} x data {parallel.data} x pipeline {parallel.pipeline} on "
+        f"{', '.join([train.device, train.precision, *(name for name, on in extras.items() if on)])}\n"
+        f"Batch   {train.micro_batch} samples x {config.micro_batches} micro-batches x {parallel.data} data "
+        f"ranks x {model.context} tokens = {config.step_tokens:,} tokens a step"
+    )
+
+
+class Report:
+    """Everything that a run says. On any rank but the first, `active` is false and it says nothing."""
+
+    def __init__(self, config: Config, device: torch.device, start: int, active: bool) -> None:
+        self.config, self.device, self.start, self.active = config, device, start, active
+        self.run = RunFolder(str(config.run_dir))
+        self._open = ExitStack()
+        self._board: Any = None
+        self._wandb: Any = None
+        self._printed = 0.0
+
+    def __enter__(self) -> Self:
+        if not self.active:
+            return self
+        log = self.config.log
+        self._metrics = self._open.enter_context(self.run.metrics.open("a", buffering=1))
+        self._log = self._open.enter_context((self.run.path / "train.log").open("a", 1, "utf-8"))
+        (self.run.path / "environment.json").write_text(json.dumps(hardware.describe(self.device), indent=1))
+        if log.tensorboard:
+            from torch.utils.tensorboard import SummaryWriter
+
+            writer = SummaryWriter(str(self.run.path / "tensorboard"), purge_step=self.start + 1)
+            self._board = self._open.enter_context(writer)
+        if log.wandb is not None:
+            import wandb
+
+            options: dict[str, Any] = {"name": self.run.path.name, "settings": wandb.Settings(silent=True)}
+            self._wandb = wandb.init(
+                project=log.wandb, dir=self.run.path, config=asdict(self.config), **options
+            )
+            self._open.callback(self._wandb.finish)
+        self._console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+        columns = BarColumn(20), MofNCompleteColumn(), TextColumn("{task.description}")
+        self._bar = Progress(*columns, console=self._console, refresh_per_second=2)
+        self._task = self._bar.add_task("starting", total=self.config.last_step, completed=self.start)
+        if self._console.is_terminal:
+            self._open.enter_context(self._bar)
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._open.close()
+
+    def say(self, text: str) -> None:
+        if self.active:
+            print(text, file=self._log)
+            self._console.print(text)
+
+    def advance(self, step: int) -> None:
+        if self.active:
+            self._bar.update(self._task, completed=step)
+
+    def training(self, step: int, values: dict[str, float]) -> None:
+        """Record a line. The arithmetic rate and the memory are added here."""
+        if not self.active:
+            return
+        speed, ranks = values["tokens_per_second"], self.config.parallel.ranks
+        values["tflops"] = token_flops(self.config) * speed / 1e12
+        if (peak := hardware.peak_tflops(self.device)) and self.config.train.precision != "fp32":
+            values["mfu"] = values["tflops"] / (peak * ranks)
+        values["peak_memory"] = hardware.peak_memory(self.device)
+        self._record(step, values)
+        left = timedelta(seconds=round((self.config.last_step - step) * self.config.step_tokens / speed))
+        status = f"loss {values['loss']:.4f}  {speed:,.0f} tokens/s  {left} left"
+        self._bar.update(self._task, description=status)
+        line = f"step {step}/{self.config.train.steps}  {status}"
+        print(line, file=self._log)
+        if not self._console.is_terminal and time.monotonic() > self._printed + PIPE_INTERVAL:
+            self._printed = time.monotonic()
+            self._console.print(line)
+
+    def validation(self, step: int, loss: float) -> None:
+        if self.active:
+            self._record(step, {"val_loss": loss})
+            line = f"step {step}/{self.config.train.steps}  validation loss {loss:.4f}"
+            print(line, file=self._log) if step == self.config.last_step else self.say(line)
+
+    def sync(self) -> None:
+        """Put the metrics on the disk, ahead of the checkpoint that follows them."""
+        if self.active:
+            os.fsync(self._metrics.fileno())
+
+    def _record(self, step: int, values: dict[str, float]) -> None:
+        valid = {name: value if math.isfinite(value) else None for name, value in values.items()}  # as JSON
+        print(json.dumps({"step": step} | valid), file=self._metrics)
+        for name, value in values.items() if self._board else ():
+            self._board.add_scalar(name, value, step)
+        if self._wandb:
+            self._wandb.log(values, step=step)

@@ -1,0 +1,151 @@
+"""Fills in what a config leaves to the model's source, the data and the machine, and checks that it fits."""
+
+import copy
+import importlib.util
+import os
+from collections.abc import Collection
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import torch
+from hydra.utils import get_object
+
+from megapos.data.dataset import Dataset, tokenizer_for
+from megapos.data.tokenizer import Tokenizer, load_tokenizer
+from megapos.layers.architecture import Architecture, divisors, require_divisor
+
+from . import costs, hardware
+from .config import Config
+
+MICRO_BATCH_TOKENS = {"cpu": 4096, "cuda": 16384}
+# Operations for each CPU core or GPU in a run above which compiling saves more time than it takes.
+COMPILE_FLOPS = {"cpu": 1e14, "cuda": 3e16}
+# These settings shape the training of a loaded model, not the model.
+USERS_TO_SET = {"context", "dropout", "attention_dropout", "init_std", "embedding_std", "zero_init"}
+
+
+def resolve(config: Config, stated: Collection[str] = (), launched: int = 0) -> Config:
+    """A copy with no `auto` and no 0 that stands for something else.
+
+    Args:
+        stated: the keys that the user typed.
+        launched: how many ranks an outside launcher has started, if one has.
+    """
+    config = copy.deepcopy(config)
+    config.check()
+    resolve_model(config, stated)
+    _check_extras(config)
+    train, parallel = config.train, config.parallel
+    gpus = 0 if train.device == "cpu" else torch.cuda.device_count()
+    _resolve_layout(config, launched or gpus)
+    if launched and parallel.ranks != launched:
+        raise ValueError(
+            f"the launcher started {launched} ranks, but parallel.tensor={parallel.tensor} x parallel.data="
+            f"{parallel.data} x parallel.pipeline={parallel.pipeline} makes {parallel.ranks}; change either"
+        )
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if launched else parallel.ranks
+    train.device = hardware.choose_device(train.device, local_ranks)
+    resolve_batch(config)
+    if train.precision == "auto":
+        train.precision = hardware.fast_precision(train.device)
+    _resolve_compile(config)
+    return config
+
+
+def resolve_model(config: Config, stated: Collection[str] = ()) -> None:
+    """Complete `config.model`, from its source if it has one."""
+    if config.model.init_from is not None:
+        _adopt_source(config, stated)
+    config.model.vocab_size = config.model.vocab_size or tokenizer_for(config.data).vocab_size
+    config.model = config.model.completed()
+
+
+def _adopt_source(config: Config, stated: Collection[str]) -> None:
+    from megapos.models.pretrained import open_source
+
+    name = str(config.model.init_from)
+    resumed = config.run_dir is not None and any(Path(config.run_dir).glob("checkpoints/step_*"))
+    source = open_source(str(config.run_dir) if resumed else name)  # the first source may be gone by now
+    for key, default in asdict(Architecture()).items():
+        value, theirs = getattr(config.model, key), getattr(source.architecture, key)
+        chosen = value != default or f"model.{key}" in stated
+        if not chosen and (key == "context" or key not in USERS_TO_SET):
+            setattr(config.model, key, theirs)
+        elif key not in USERS_TO_SET and value != theirs:
+            raise ValueError(
+                f"model.{key}={value} contradicts model.init_from={name}, which has {theirs}; leave it unset"
+            )
+    if source.tokenizer is not None and config.data.tokenizer is None:
+        config.data.tokenizer = source.tokenizer
+    elif source.tokenizer is not None:
+        if tokenizer_for(config.data).identity != load_tokenizer(source.tokenizer).identity:
+            raise ValueError(
+                f"data.tokenizer={config.data.tokenizer} is not that of model.init_from={name}; leave it unset"
+            )
+
+
+def _check_extras(config: Config) -> None:
+    for key, target in {"model": config.model._target_, "optim": config.optim._target_}.items():
+        try:
+            if target is not None:
+                get_object(target)
+        except (ImportError, ValueError) as error:
+            raise ValueError(
+                f"{key}._target_={target} cannot be imported ({error.__cause__ or error}); "
+                "install its package, or add its folder to PYTHONPATH"
+            ) from error
+    if config.log.wandb is not None and importlib.util.find_spec("wandb") is None:
+        raise ValueError("log.wandb needs the wandb package; install megapos with its `wandb` extra")
+
+
+def _resolve_layout(config: Config, available: int) -> None:
+    """`available` counts the GPUs or the launched ranks. It is 0 on the CPU, which takes any number."""
+    parallel, model = config.parallel, config.model
+    if not parallel.tensor:
+        pairs = 2 * parallel.pipeline * (parallel.data or 1)
+        parallel.tensor = 2 if available % pairs == 0 and model.kv_heads % 2 == 0 else 1
+    parallel.data = parallel.data or max(1, available // (parallel.tensor * parallel.pipeline))
+    model.check_tensor_size(parallel.tensor)
+    if parallel.pipeline > model.layers:
+        raise ValueError(
+            f"parallel.pipeline={parallel.pipeline} is more than model.layers={model.layers}; use fewer stages"
+        )
+
+
+def resolve_batch(config: Config) -> None:
+    train, parallel = config.train, config.parallel
+    require_divisor("parallel.data", parallel.data, "train.global_batch", train.global_batch)
+    share = train.global_batch // parallel.data
+    if not train.micro_batch:
+        most = MICRO_BATCH_TOKENS[train.device] // config.model.context
+        if parallel.pipeline > 1:  # a pipeline idles less the more micro-batches it has
+            most = min(most, share // (4 * parallel.pipeline))
+        train.micro_batch = max(size for size in divisors(share) if size <= max(most, 1))
+    require_divisor("train.micro_batch", train.micro_batch, "train.global_batch / parallel.data", share)
+
+
+def _resolve_compile(config: Config) -> None:
+    train = config.train
+    if train.compile is True and not hardware.can_compile(train.device):
+        raise ValueError("train.compile=true needs gcc, g++ and Python's headers; install them or use auto")
+    if train.compile == "auto":
+        workers = hardware.core_count() if train.device == "cpu" else config.parallel.ranks
+        flops = costs.token_flops(config) * config.step_tokens * train.steps / workers
+        # A compiled block holds on to its gathered weights until its backward pass, unless it is recomputed.
+        undoes_zero = config.parallel.zero == 3 and not train.recompute
+        pays = flops > COMPILE_FLOPS[train.device] and not undoes_zero
+        train.compile = pays and hardware.can_compile(train.device)
+
+
+def open_data(config: Config) -> tuple[Tokenizer, Dataset]:
+    model, tokenizer = config.model, tokenizer_for(config.data)
+    sizes = {"context": model.context, "vocab_size": model.vocab_size}
+    return tokenizer, Dataset(
+        config.data, tokenizer, masked=model.kind == "bert", seed=config.train.seed, **sizes
+    )
+
+
+def one_process(config: Config) -> Config:
+    """The same experiment with no parallelism of any kind."""
+    parallel = replace(config.parallel, tensor=1, data=1, pipeline=1, sequence=False, zero=0)
+    return replace(config, parallel=parallel, train=replace(config.train, recompute=False, compile=False))

@@ -1,0 +1,107 @@
+"""Writes checkpoints in the background, whole or not at all."""
+
+import contextlib
+import json
+import shutil
+from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from megapos.checkpoint import (
+    FORMAT_VERSION,
+    MANIFEST,
+    Checkpoint,
+    DamagedError,
+    checkpoint_folders,
+    file_checksum,
+    manifest_checksum,
+)
+
+from .files import sync, write_whole
+from .run_folder import RunFolder
+
+
+class Saver:
+    """Each rank writes its files into a hidden folder. When all have, rank 0 adds the manifest and renames it."""
+
+    def __init__(self, run: RunFolder, keep: int, timeout: float) -> None:
+        self.run, self.keep = run, keep
+        self._group = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))  # the thread's own
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
+        self._writing: Future | None = None
+
+    def save(self, step: int, tensors: Iterable[tuple[str, str, Tensor]], record: dict[str, Any]) -> None:
+        """Return once the tensors are copied. `record` goes into the manifest."""
+        self.wait()
+        files: dict[str, dict[str, Tensor]] = {}
+        for kind, name, tensor in tensors:
+            files.setdefault(f"{kind}-{dist.get_rank():05}.safetensors", {})[name] = tensor.contiguous()
+        self._writing = self._thread.submit(self._write, step, files, record)
+
+    def wait(self) -> None:
+        """Finish the save that is under way, and raise if it failed."""
+        writing, self._writing = self._writing, None
+        if writing is not None:
+            writing.result()
+
+    def check(self) -> None:
+        """Raise if a save has failed by now."""
+        if self._writing is not None and self._writing.done():
+            self.wait()
+
+    def _write(self, step: int, files: dict[str, dict[str, Tensor]], record: dict[str, Any]) -> None:
+        partial = self.run.checkpoints / f".step_{step}.partial"
+        checksums, problem = {}, None
+        try:
+            partial.mkdir(parents=True, exist_ok=True)
+            for name in list(files):
+                save_file(files.pop(name), partial / name, metadata={"format": "pt"})
+                (partial / name).chmod(partial.stat().st_mode & 0o666)  # safetensors makes it private
+                sync(partial / name)
+                checksums[name] = file_checksum(partial / name)
+        except (OSError, SafetensorError) as error:
+            problem = f"rank {dist.get_rank()}: {error}"
+        everyones: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(everyones, (checksums, problem), group=self._group)
+        if dist.get_rank() != 0:
+            return
+        try:
+            if problems := [problem for _, problem in everyones if problem]:
+                raise OSError(problems[0])
+            checksums = {name: checksum for theirs, _ in everyones for name, checksum in theirs.items()}
+            self._commit(
+                partial, {"format_version": FORMAT_VERSION, "step": step, **record, "files": checksums}
+            )
+        except OSError as error:
+            shutil.rmtree(partial, ignore_errors=True)
+            raise OSError(
+                f"could not save step {step} in {self.run.checkpoints} ({error}). Earlier checkpoints are "
+                "unharmed; put that right and run the same command again"
+            ) from error
+        self._remove_old()
+
+    def _commit(self, partial: Path, manifest: dict[str, Any]) -> None:
+        if missing := [name for name in manifest["files"] if not (partial / name).exists()]:
+            raise OSError(f"rank 0 cannot see {missing[0]}; run_dir must be on storage that all ranks share")
+        manifest["checksum"] = manifest_checksum(manifest)
+        write_whole(partial / MANIFEST, json.dumps(manifest, indent=1) + "\n")
+        folder = partial.rename(self.run.checkpoints / f"step_{manifest['step']}")
+        sync(self.run.checkpoints)
+        write_whole(self.run.latest, folder.name + "\n")
+
+    def _remove_old(self) -> None:
+        """Only what a manifest lists is removed, and the manifest last, so that a kill leaves nothing for good."""
+        for folder in checkpoint_folders(self.run.path)[self.keep :] if self.keep else ():
+            with contextlib.suppress(DamagedError, OSError):  # someone else's, or it holds their files too
+                for name in [*Checkpoint.open(folder).manifest["files"], MANIFEST] * (
+                    not folder.is_symlink()
+                ):
+                    (folder / name).unlink(missing_ok=True)
+                folder.rmdir()
