@@ -94,9 +94,10 @@ def _draw(
     if top_k is not None and top_k < len(weights):
         weights[logits < logits.topk(top_k).values[-1]] = 0
     if top_p is not None:
-        ranked = weights[weights > 0].sort(descending=True).values
-        totals = ranked.cumsum(0)
-        weights[weights < ranked[torch.searchsorted(totals, top_p * totals[-1])]] = 0
+        # Sorting is slow, and the tokens below this bound cannot add up to 1 - top_p, so they are out anyway.
+        ranked = weights[weights >= (1 - top_p) * weights.mean()].sort(descending=True).values
+        last = torch.searchsorted(ranked[:-1].cumsum(0), top_p * weights.sum())
+        weights[weights < ranked[last]] = 0
     # Unlike an inverse CDF, this race lets a rounding error in the logits change only a near tie.
     return (weights / torch.empty_like(weights).exponential_(generator=generator)).argmax()
 

@@ -1,6 +1,7 @@
 """Writes a model as a folder that transformers loads."""
 
 import json
+import shutil
 import tempfile
 from collections.abc import Mapping
 from dataclasses import replace
@@ -51,6 +52,7 @@ def export(
         draft.mkdir()
         (draft / CONFIG).write_text(json.dumps(config, indent=2) + "\n", "utf-8")
         save_file(_their_tensors(family, shape, tensors, dtype), draft / WEIGHTS, {"format": "pt"})
+        shutil.copymode(draft / CONFIG, draft / WEIGHTS)  # safetensors lets only the owner read
         if tokenizer:
             tokenizer.save(draft)
         draft.rename(folder)
