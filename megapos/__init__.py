@@ -1,22 +1,33 @@
 """Model-parallel layers and models whose results do not depend on the layout.
 
-Names are imported on first use, so that `megapos --help` answers without loading torch.
+`api.py` lists the public names. Each is imported on first use, from its own module alone, so that a layer
+loads nothing but torch and `megapos --help` not even that.
 """
 
-import importlib.util
+import ast
+import functools
+import importlib
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from megapos.api import *  # noqa: F403
 else:
 
+    @functools.cache
+    def _homes() -> dict[str, str]:
+        """The module of each public name. Running `api.py` would import them all, so it is only read."""
+        statements = ast.parse(Path(__file__).with_name("api.py").read_bytes()).body
+        imports = [statement for statement in statements if isinstance(statement, ast.ImportFrom)]
+        return {alias.name: statement.module for statement in imports for alias in statement.names}
+
     def __getattr__(name: str) -> object:
-        # `from megapos import layers` asks here before it looks for the subpackage.
-        if importlib.util.find_spec(f"{__name__}.{name}") is None:
-            api = importlib.import_module("megapos.api")
-            if name == "__all__" or name in api.__all__:
-                return getattr(api, name)
-        raise AttributeError(f"module 'megapos' has no attribute {name!r}")
+        if name == "__all__":
+            return sorted(_homes())
+        if name not in _homes():
+            raise AttributeError(f"module 'megapos' has no attribute {name!r}")
+        globals()[name] = getattr(importlib.import_module(_homes()[name]), name)
+        return globals()[name]
 
     def __dir__() -> list[str]:
-        return sorted({*globals(), *__getattr__("__all__")})
+        return sorted({*globals(), *_homes()})

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -124,7 +125,7 @@ class Attention(nn.Module):
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences) -> Tensor:
         mask, grouped = sequences.mask, q.shape[1] != k.shape[1]
         if isinstance(mask, BlockMask):
-            attend: Callable = flex_attention if torch.compiler.is_compiling() else _compiled(flex_attention)
+            attend: Any = flex_attention if torch.compiler.is_compiling() else _compiled(flex_attention)
             return attend(q, k, v, block_mask=mask, enable_gqa=grouped)
         dropout = self.dropout if self.training else 0.0
         causal = sequences.causal and mask is None

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from megapos.layers.checks import require_indices
-from megapos.parallel.collectives import all_gather
+from megapos.parallel.collectives import all_gather, forbid_second_derivative
 from megapos.parallel.grid import Group, group_rank, group_size
 from megapos.parallel.shard import shard_range
 
@@ -99,6 +99,7 @@ class _TokenLosses(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+        forbid_second_derivative()
         exponentials, scale, column, owned = ctx.saved_tensors
         grad = exponentials * (scale * upstream).unsqueeze(-1)
         if ctx.smoothing:

@@ -15,9 +15,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from megapos.layers.cross_entropy import CrossEntropy, at_least_fp32, exponentiate
+from megapos.parallel.collectives import forbid_second_derivative
 from megapos.parallel.grid import group_size
 
 # Logits in a chunk. Each chunk costs a pass over the weight's gradient, and a GPU needs large products.
@@ -82,7 +82,7 @@ def _sweep(
     column, owned = loss.locate(target)
     losses = hidden.new_empty(len(hidden), dtype=exact)
     grad_hidden, grad_weight, grad_bias = (
-        torch.zeros_like(tensor, dtype=exact, memory_format=torch.contiguous_format) if needed else None
+        tensor.new_zeros(tensor.shape, dtype=exact) if needed and tensor is not None else None
         for tensor, needed in zip((hidden, weight, bias), needs, strict=True)
     )
 
@@ -147,8 +147,8 @@ class _FusedLoss(torch.autograd.Function):
         return losses if loss.reduction == "none" else losses.sum()
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        forbid_second_derivative()
         # The gradients are scaled in place and handed over, so a second backward pass forms them again.
         grads, ctx.grads, factor = ctx.grads, None, upstream
         if grads is None:

@@ -24,6 +24,8 @@ from megapos.parallel.shard import GroupModule, Shard
 
 def to_compute_dtype(tensor: Tensor) -> Tensor:
     """Cast as autocast would for a matrix product. Doing it before a collective halves the traffic."""
+    if not tensor.is_floating_point():  # the weights are cast to the input's type
+        raise ValueError(f"the input must have a float type, but got {tensor.dtype}")
     device = tensor.device.type
     if device != "meta" and torch.is_autocast_enabled(device) and tensor.dtype != torch.float64:
         return tensor.to(torch.get_autocast_dtype(device))
@@ -45,12 +47,19 @@ class _Linear(torch.autograd.Function):
         ctx.save_for_backward(x, weight)
         ctx.group, ctx.sliced = group, sliced
         whole = collectives.all_gather(x, group, -2) if sliced else x
-        return F.linear(whole, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
+        y = F.linear(whole, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
+        return y.detach()  # autograd forbids changing a view made here in place
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if group_size(ctx.group) > 1:
+            collectives.forbid_second_derivative()
         x, weight = ctx.saved_tensors
         needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
+        rows = _as_rows(grad)
+        if ctx.sliced and torch.compiler.is_compiling():
+            # Unless this gather depends on `grad`, the compiler keeps the forward pass's result in its place.
+            x = torch.where(rows[:1, :1].any(), x, x)
         if needs_weight:
             whole = collectives.start_all_gather(x, ctx.group if ctx.sliced else None, -2)
         if needs_x:
@@ -59,7 +68,6 @@ class _Linear(torch.autograd.Function):
                 grad_x = collectives.start_reduce_scatter(partial, ctx.group, -2)
             else:
                 grad_x = collectives.start_all_reduce(partial, ctx.group)
-        rows = _as_rows(grad)
         grad_weight = rows.T @ _as_rows(whole()) if needs_weight else None
         grad_bias = rows.sum(0) if needs_bias else None
         return grad_x() if needs_x else None, grad_weight, grad_bias, None, None
@@ -159,7 +167,8 @@ class RowParallelLinear(_ParallelLinear):
                 f"the input has {x.shape[-1]} features, but this rank holds {self.weight.shape[1]} of "
                 f"{self.in_features}; pass the output of a ColumnParallelLinear with gather_output=False"
             )
-        x, bias = to_compute_dtype(x), self.bias
+        x = to_compute_dtype(x)
+        bias: Tensor | None = self.bias
         if group_size(self.group) == 1:
             return _Linear.apply(x, self.weight, bias, None, False)
         y = _Linear.apply(x, self.weight, None, None, False)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from megapos.parallel.collectives import all_reduce
 from megapos.parallel.grid import Group
-from megapos.parallel.shard import named_shards
+from megapos.parallel.shard import parameter_shards
 
 
 def squared_norm(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
@@ -37,12 +37,11 @@ def clip_grad_norm_(module: nn.Module, max_norm: float) -> Tensor:
     >>> clip_grad_norm_(layer, 1.0)
     tensor(5.)
     """
-    shards = named_shards(module)
     grads: dict[Group, list[Tensor]] = {}
     device = torch.device("cpu")
-    for name, parameter in module.named_parameters():
+    for parameter, shard in parameter_shards(module).items():
         device = parameter.device
-        grads.setdefault(shards[name].group, []).extend([] if parameter.grad is None else [parameter.grad])
+        grads.setdefault(shard.group, []).extend([] if parameter.grad is None else [parameter.grad])
     squares = [all_reduce(squared_norm(own, device), group) for group, own in grads.items()]
     norm = sum(squares, torch.zeros((), device=device)).sqrt().float()
     if every := [grad for own in grads.values() for grad in own]:

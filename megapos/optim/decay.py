@@ -6,13 +6,14 @@ from typing import Any
 
 from torch import nn
 
-from megapos.parallel.shard import named_shards
+from megapos.parallel.shard import parameter_shards
 
 
 def _is_norm(module: nn.Module) -> bool:
     """Libraries share no base class for norms, but they do share the word. Wrappers have children."""
     named = any("Norm" in cls.__name__ for cls in type(module).__mro__)
-    return named and next(module.children(), None) is None and not isinstance(module, nn.Linear)
+    holds_matrix = isinstance(module, (nn.Linear, nn.Embedding, nn.modules.conv._ConvNd))
+    return named and not holds_matrix and next(module.children(), None) is None
 
 
 def _is_matrix(name: str, shape: tuple[int, ...]) -> bool:
@@ -36,8 +37,8 @@ def weight_decay_groups(
     """
     named = dict(module.named_parameters(remove_duplicate=False))
     spared = {id(p) for owner in module.modules() if _is_norm(owner) for p in owner.parameters()}
-    shards = named_shards(module)
-    spared.update(id(p) for name, p in named.items() if not _is_matrix(name, shards[name].shape))
+    shards = parameter_shards(module)
+    spared.update(id(p) for name, p in named.items() if not _is_matrix(name, shards[p].shape))
     for pattern in [exclude] if isinstance(exclude, str) else exclude:
         matches = [id(parameter) for name, parameter in named.items() if fnmatchcase(name, pattern)]
         if not matches:

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -78,10 +78,11 @@ class Muon(torch.optim.Optimizer):
         self.exchange, self.dtype = Exchange(shards, spans, group, weights[0].device), dtype
 
     @torch.no_grad()
-    def step(self, closure: None = None) -> None:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None if closure is None else torch.enable_grad()(closure)()
         entries = [(weight, options) for options in self.param_groups for weight in options["params"]]
         scale, skipped = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
-        live = entries[0][0].new_ones(()) if skipped is None else 1 - skipped
+        live = entries[0][0].new_ones((), dtype=torch.float32) if skipped is None else 1 - skipped
         updates = []
         for weight, options in entries:
             grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
@@ -91,7 +92,9 @@ class Muon(torch.optim.Optimizer):
                 grad.nan_to_num_(0, 0, 0)
             if not self.state[weight]:
                 self.state[weight]["momentum"] = torch.zeros_like(weight)
-            momentum = self.state[weight]["momentum"].lerp_(grad, (1 - options["momentum"]) * live)
+            momentum = self.state[weight]["momentum"]
+            if weight.grad is not None:
+                momentum.lerp_(grad, (1 - options["momentum"]) * live)
             updates.append(grad.lerp_(momentum, options["momentum"]))  # Nesterov's look-ahead
 
         self.exchange.scatter(self._orthogonalized(dict(self.exchange.gather(updates))), updates)
@@ -102,6 +105,7 @@ class Muon(torch.optim.Optimizer):
                 if options["weight_decay"]:
                     weight.mul_(1 - rate * options["weight_decay"])
                 weight.addcmul_(update, rate, value=-math.sqrt(max(1, rows / columns)))
+        return loss
 
     def _orthogonalized(self, matrices: dict[int, Tensor]) -> dict[int, Tensor]:
         by_shape = defaultdict(list)

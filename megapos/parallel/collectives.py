@@ -70,7 +70,7 @@ def from_first_rank(tensor: Tensor, group: Group) -> Tensor:
     """The value that a CPU tensor has on the group's first rank, whichever backend the group has."""
     if group is None or group.size() == 1:
         return tensor
-    sent = tensor.to("cuda" if dist.get_backend(group) == "nccl" else "cpu", copy=True)
+    sent = tensor.to("cpu" if "cpu:" in dist.get_backend_config(group) else "cuda", copy=True)
     dist.broadcast(sent, group=group, group_src=0)
     return sent.cpu()
 
@@ -89,7 +89,13 @@ def _own_slice(tensor: Tensor, group: dist.ProcessGroup, dim: int) -> Tensor:
 
 
 def _unchanged(tensor: Tensor, group: Group) -> Tensor:
-    return tensor.view_as(tensor)
+    return tensor
+
+
+def forbid_second_derivative() -> None:
+    """For a backward pass that autograd would differentiate wrongly. A compiled one refuses by itself."""
+    if not torch.compiler.is_compiling() and torch.is_grad_enabled():
+        raise RuntimeError("megapos's sharded layers and losses have no second derivative; drop create_graph")
 
 
 class _Mirrored(torch.autograd.Function):
@@ -98,10 +104,11 @@ class _Mirrored(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, group: Group, forward: Callable, backward: Callable) -> Tensor:
         ctx.group, ctx.mirror = group, backward
-        return forward(tensor, group)
+        return forward(tensor, group).detach()  # autograd forbids changing a view made here in place
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        forbid_second_derivative()
         return ctx.mirror(grad, ctx.group), None, None, None
 
 

@@ -33,7 +33,7 @@ class Grid:
 
     def __init__(self, tensor: int = 1, pipeline: int = 1, *, timeout: timedelta | None = None) -> None:
         world = dist.get_world_size()
-        if world % (tensor * pipeline):
+        if min(tensor, pipeline) < 1 or world % (tensor * pipeline):
             raise ValueError(f"tensor={tensor} x pipeline={pipeline} does not divide the {world} ranks")
         ranks = torch.arange(world, device="cpu").view(pipeline, -1, tensor)
 
@@ -47,7 +47,7 @@ class Grid:
         self.stage = own_row(ranks.flatten(1))
         self.ends: Group = own_row(ranks[[0, -1]].flatten(1).T) if pipeline > 1 else None
 
-    # DeepSpeed must not find `get_sequence_parallel_*` here: it would assume Ulysses and double the gradients.
+    # DeepSpeed must not find `get_sequence_parallel_*` here: it assumes Ulysses and doubles the gradients.
     def get_model_parallel_group(self) -> dist.ProcessGroup:
         return self.tensor
 

@@ -130,14 +130,19 @@ def full_shape(parameter: Tensor) -> tuple[int, ...]:
     return tuple(getattr(parameter, "ds_shape", parameter.shape))
 
 
-def named_shards(module: nn.Module) -> dict[str, Shard]:
-    """The description of every parameter of any torch module. A tied one appears under each of its names."""
-    return {
-        f"{prefix}.{name}" if prefix else name: (
-            owner.shards[name]
-            if isinstance(owner, GroupModule) and name in owner.shards
-            else Shard(full_shape(parameter))
-        )
-        for prefix, owner in module.named_modules(remove_duplicate=False)
-        for name, parameter in owner.named_parameters(recurse=False, remove_duplicate=False)
+def parameter_shards(module: nn.Module) -> dict[Tensor, Shard]:
+    """The description of each parameter of any torch module, by identity, since wrappers change names."""
+    shards: dict[Tensor, Shard] = {
+        parameter: Shard(full_shape(parameter)) for parameter in module.parameters()
     }
+    for owner in module.modules():
+        if isinstance(owner, GroupModule):
+            own = owner.named_parameters(recurse=False)
+            shards.update({parameter: owner.shards[name] for name, parameter in own if name in owner.shards})
+    return shards
+
+
+def named_shards(module: nn.Module) -> dict[str, Shard]:
+    """The same by name. A tied parameter appears under each of its names."""
+    shards = parameter_shards(module)
+    return {name: shards[parameter] for name, parameter in module.named_parameters(remove_duplicate=False)}

@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from megapos.parallel.shard import Shard, named_shards
+from megapos.parallel.shard import Shard, parameter_shards
 
 
 def _entries(module: nn.Module) -> list[tuple[list[str], Tensor, Shard]]:
     """Each tensor of the state dict once, with all of its names."""
-    shards = named_shards(module)
+    shards = parameter_shards(module)
     entries: dict[int, tuple[list[str], Tensor, Shard]] = {}
     for name, tensor in module.state_dict(keep_vars=True).items():
-        shard = shards.get(name, Shard(tuple(tensor.shape)))
+        shard = shards.get(tensor, Shard(tuple(tensor.shape)))
         entries.setdefault(id(tensor), ([], tensor, shard))[0].append(name)
     return list(entries.values())
 
@@ -52,7 +52,9 @@ def load_full_state_dict(module: nn.Module, state: Mapping[str, Any]) -> None:
     if missing or unexpected:
         raise ValueError(f"the state does not fit the module: missing {missing}, unexpected {unexpected}")
     sources = [next(name for name in names if name in state) for names, _, _ in entries]
-    for name, (_, _, shard) in zip(sources, entries, strict=True):
+    for name, (_, tensor, shard) in zip(sources, entries, strict=True):
+        if tensor.is_meta:
+            raise ValueError(f"{name} is on the meta device and can hold nothing; call to_empty() first")
         if (shape := tuple(state[name].shape)) != shard.shape:
             raise ValueError(f"{name} has shape {shape}, but the module's full tensor has {shard.shape}")
     for name, (_, tensor, shard) in zip(sources, entries, strict=True):
