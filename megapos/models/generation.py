@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from megapos.data.tokenizer import Tokenizer
+from megapos.layers.init import derive_seed
 from megapos.models.transformer import Transformer
 from megapos.parallel.collectives import from_first_rank
 
@@ -51,7 +52,7 @@ def generate(
         raise ValueError(f"top_k={top_k} must be 1 or more; leave it out to keep every token")
     if top_p is not None and not 0 < top_p <= 1:
         raise ValueError(f"top_p={top_p} must lie above 0 and at most 1; leave it out to keep every token")
-    generator = torch.Generator().manual_seed(seed)
+    generator = torch.Generator().manual_seed(derive_seed(seed))
     draw = partial(_draw, temperature=temperature, top_k=top_k, top_p=top_p, generator=generator)
     prompt = _one_sequence(model, prompt_ids)
     return _continue(model, prompt, max_new_tokens, lambda x: draw(x[:vocab_size]), stop_id, use_cache)

@@ -126,7 +126,9 @@ def run_model(job: Callable, source: Source, args: argparse.Namespace, *argument
         device = choose_device(args.device, args.tensor)
     except ValueError:
         gpus = torch.cuda.device_count()
-        raise ValueError(f"--tensor {args.tensor} needs as many GPUs, not {gpus}; try --device cpu") from None
+        raise ValueError(
+            f"found {gpus} GPUs for --tensor {args.tensor}; lower it, or use --device cpu"
+        ) from None
     if args.tensor == 1:
         return _on_rank(torch.device(device), job, source, args, *arguments)
     return launch(_on_rank, (job, source, args, *arguments), ranks=args.tensor, device=device)
