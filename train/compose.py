@@ -1,5 +1,6 @@
 """The edge where Hydra is: composing overrides into a `Config`, and saying briefly what is wrong with them."""
 
+import argparse
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -57,6 +58,13 @@ def compose(
         config = Config.parse(hydra.compose(config_name, list(overrides)))
     config.check()
     return config
+
+
+def add_config_arguments(parser: argparse.ArgumentParser) -> None:
+    """For commands that take a config as `megapos train` does."""
+    parser.add_argument("overrides", nargs="*", metavar="OVERRIDE", help="as for `megapos train`")
+    parser.add_argument("--config-dir", metavar="DIR", help="a folder with your own configs")
+    parser.add_argument("--config-name", default=CONFIG_NAME, metavar="NAME", help="your own primary config")
 
 
 def quoted(text: str) -> str:

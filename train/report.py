@@ -21,21 +21,26 @@ from .run_folder import RunFolder
 PIPE_INTERVAL = 2.0  # seconds between progress lines when the output is not a terminal
 
 
-def header(config: Config, parameters: int) -> str:
-    model, parallel, train = config.model, config.parallel, config.train
+def describe_layout(config: Config) -> str:
+    parallel, train = config.parallel, config.train
     extras = {
         "sequence parallel": parallel.sequence,
         f"ZeRO-{parallel.zero}": parallel.zero,
         "recompute": train.recompute,
         "compiled": train.compile,
     }
+    details = ", ".join([train.device, train.precision, *(name for name, on in extras.items() if on)])
+    return f"tensor {parallel.tensor} x data {parallel.data} x pipeline {parallel.pipeline} ({details})"
+
+
+def header(config: Config, parameters: int) -> str:
+    model = config.model
     return (
-        f"Model   {model._target_ or model.kind.upper()}, {parameters:,} parameters, {model.layers} layers of "
-        f"width {model.hidden}, vocabulary {model.vocab_size:,}\n"
-        f"Layout  tensor {parallel.tensor} x data {parallel.data} x pipeline {parallel.pipeline} on "
-        f"{', '.join([train.device, train.precision, *(name for name, on in extras.items() if on)])}\n"
-        f"Batch   {train.micro_batch} samples x {config.micro_batches} micro-batches x {parallel.data} data "
-        f"ranks x {model.context} tokens = {config.step_tokens:,} tokens a step"
+        f"Model   {model._target_ or model.kind.upper()}, {parameters:,} parameters, {model.layers} layers "
+        f"of width {model.hidden}, vocabulary {model.vocab_size:,}\n"
+        f"Layout  {describe_layout(config)}\n"
+        f"Batch   {config.train.micro_batch} samples x {config.micro_batches} micro-batches x "
+        f"{config.parallel.data} data ranks x {model.context} tokens = {config.step_tokens:,} tokens a step"
     )
 
 

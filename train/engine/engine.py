@@ -11,6 +11,7 @@ from deepspeed.utils import set_z3_leaf_module
 from torch import Tensor, nn
 
 from megapos.data.batch import Batch
+from megapos.layers.block import Block
 from megapos.optim.decay import weight_decay_groups
 from megapos.optim.schedule import rate_factor
 from megapos.parallel.grid import Grid
@@ -47,7 +48,8 @@ class Engine:
 
         def partition(part: nn.Module) -> None:
             if config.parallel.zero == 3:
-                set_z3_leaf_module(part, part is not model)  # a block's weights are gathered together
+                # A leaf's weights are gathered together. It is right only if its input needs a gradient.
+                set_z3_leaf_module(part, isinstance(part, Block))
                 zero.partition(part, options, grid)
 
         models.materialize(model, config, device, weights, tied, partition)

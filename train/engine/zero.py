@@ -29,7 +29,7 @@ BUCKET_ELEMENTS = 2**24  # DeepSpeed's default would reserve 2 GB
 
 @dataclass(frozen=True)
 class Piece:
-    """What one rank holds of a parameter's master weights: a span of its flattened tensor-parallel shard.
+    """What one rank holds of a parameter to update: a span of its flattened tensor-parallel shard.
 
     Attributes:
         held: those elements, in the shard's shape if they are all of it.
@@ -67,7 +67,7 @@ def quietly() -> Iterator[None]:
 
 def settings(config: Config, elements: int) -> dict[str, Any]:
     """DeepSpeed's config, for a rank with this many weights."""
-    stage, bucket = config.parallel.zero, min(elements, BUCKET_ELEMENTS)
+    stage, bucket = config.parallel.zero, min(elements + elements % 2, BUCKET_ELEMENTS)
     zero: dict[str, Any] = {"stage": stage, "reduce_bucket_size": bucket, "allgather_bucket_size": bucket}
     zero["overlap_comm"] = config.train.device == "cuda" and config.parallel.pipeline == 1
     if stage in (1, 2):
@@ -108,42 +108,38 @@ def start(
         engine = deepspeed.initialize(
             model=module, optimizer=optimizer, config=options, mpu=mpu, dist_init_required=False
         )[0]
+    # The weights are fp32 already, so ZeRO's master copy can be the weights themselves.
+    zero, rank = engine.optimizer, engine.data_parallel_group.rank()
     if engine.zero_optimization_stage() == 3:
-        # Stage 3 has no switch for its own norm, and would skip a non-finite step without telling `Update`.
-        engine.optimizer._get_norm_groups = lambda: [torch.zeros(())]
+        zero.fp32_partitioned_groups_flat[0].data = zero.fp16_partitioned_groups_flat[0]
+        # It has no switch for its own norm, and would skip a non-finite step without telling `Update`.
+        zero._get_norm_groups = lambda: [torch.zeros(())]
+    elif engine.zero_optimization_stage():
+        zero.single_partition_of_fp32_groups[0].data = zero.parallel_partitioned_bit16_groups[0][rank]
     return engine
 
 
 def find_pieces(
     engine: Any, parameters: Mapping[str, nn.Parameter], shards: Mapping[str, Shard], copies: set[str]
 ) -> list[Piece]:
-    zero, stage = engine.optimizer, engine.zero_optimization_stage()
-    rank = engine.data_parallel_group.rank()
-    offsets: dict[Tensor, int] = {}
-    if stage == 3:  # each parameter is cut in equal parts, and a rank's parts lie end to end
-        (flat,), position = zero.fp32_partitioned_groups_flat, 0
-        for parameter in zero.fp16_groups[0]:
-            offsets[parameter], position = position, position + parameter.partition_numel()
-    elif stage:  # all parameters lie end to end, and that is cut in equal parts
-        (flat,) = zero.single_partition_of_fp32_groups
-        for parameter, position in zip(
-            zero.round_robin_bit16_groups[0], zero.round_robin_bit16_offsets[0], strict=True
-        ):
-            offsets[parameter] = position - rank * len(flat)
-
-    pieces = []
+    """Stages 1 and 2 lay all parameters end to end and cut that in equal parts. Stage 3 cuts each one."""
+    stage, pieces = engine.zero_optimization_stage(), []
+    if stage:
+        flat = "fp32_partitioned_groups_flat" if stage == 3 else "single_partition_of_fp32_groups"
+        (partition,) = getattr(engine.optimizer, flat)
     for name, parameter in parameters.items():
-        shard, offset = shards[name], offsets.get(parameter)
+        shard, stored = shards[name], storage(parameter)
         shape = torch.Size(shard.local_shape(shard.rank))
-        start, count = 0, shape.numel()
+        start, held, offset = 0, stored.view(-1), None
+        if stage and parameter.requires_grad:
+            offset = stored.storage_offset() - partition.storage_offset()
         if stage == 3:
-            start = min(count, rank * len(storage(parameter)))
-            count = min(count - start, len(storage(parameter)))
+            start = min(shape.numel(), engine.data_parallel_group.rank() * len(held))
+            held = held[: shape.numel() - start]
         elif offset is not None:
-            start, stop = (min(max(edge - offset, 0), count) for edge in (0, len(flat)))
-            count, offset = stop - start, max(offset, 0)
-        held = storage(parameter) if offset is None else flat.detach()[offset:]
-        held = held.flatten()[:count].view(shape if count == shape.numel() else count)
+            start, stop = (min(max(edge - offset, 0), len(held)) for edge in (0, len(partition)))
+            held, offset = held[start:stop], max(offset, 0)
+        held = held.view(shape) if len(held) == shape.numel() else held
         pieces.append(Piece(name, parameter, shard, start, held, offset, primary=name not in copies))
     return pieces
 

@@ -1,0 +1,58 @@
+"""`megapos plot`: draws the loss curves of runs."""
+
+import argparse
+import itertools
+import textwrap
+
+from ..compare import labels, runs_in
+
+AXES = {"steps": ("step", "step"), "tokens": ("tokens", "tokens"), "time": ("seconds", "seconds of training")}
+# Each curve is thinner than the one below it and has other gaps, so that equal curves all stay visible.
+DASHES = ("-", (0, (5, 3)), (0, (1, 2)), (0, (6, 2, 1, 2)), (4, (3, 6)))
+
+
+def main(argv: list[str]) -> None:
+    parser = argparse.ArgumentParser(
+        "megapos plot", description="Draw training loss as lines and validation loss as dots."
+    )
+    parser.add_argument("runs", nargs="+", metavar="RUN", help="a run's folder, or a sweep's")
+    parser.add_argument(
+        "-x", "--x", choices=AXES, default="steps", help="the horizontal axis (default: steps)"
+    )
+    parser.add_argument("-o", "--output", default="loss.png", help="a .png, .svg or .pdf (default: loss.png)")
+    arguments = parser.parse_intermixed_args(argv)
+    runs = []
+    for folder in arguments.runs:
+        if not (found := [run for run in runs_in(folder) if run.read_metrics()]):
+            raise ValueError(f"{folder} is neither a run with metrics nor a folder of such runs")
+        runs += found
+
+    import numpy as np
+    from matplotlib.figure import Figure
+
+    key, title = AXES[arguments.x]
+    figure = Figure(figsize=(8, 4.2 + 0.2 * len(runs)), dpi=110, layout="constrained")
+    axes, curves = figure.subplots(), []
+    for run, width, dashes in zip(
+        runs, np.linspace(min(len(runs) + 0.5, 5), 1.2, len(runs)), itertools.cycle(DASHES)
+    ):
+        lines = run.read_metrics()
+        training = [line for line in lines if "loss" in line]
+        steps, places = [line["step"] for line in training], [line[key] for line in training]
+        losses = np.array([line["loss"] for line in training], dtype=float)  # a null leaves a gap
+        curves += axes.plot(places, losses, linewidth=width, linestyle=dashes, alpha=0.85)
+        validation = [line for line in lines if line.get("val_loss") is not None and training]
+        if validation:
+            at = np.interp([line["step"] for line in validation], steps, places)
+            style = {"color": curves[-1].get_color(), "edgecolors": "white", "zorder": 3}
+            axes.scatter(at, [line["val_loss"] for line in validation], (4 + 2 * width) ** 2, **style)
+    axes.set(xlabel=title, ylabel="loss (lines: training, dots: validation)")
+    axes.grid(alpha=0.3)
+    axes.spines[["top", "right"]].set_visible(False)
+    legend = figure.legend(
+        curves, ["-"] * len(runs), loc="outside lower center", frameon=False, fontsize=9, handlelength=4
+    )
+    for text, label in zip(legend.get_texts(), labels(runs), strict=True):
+        text.set(text=textwrap.fill(label, 110), parse_math=False)  # a $ or a leading _ stays text
+    figure.savefig(arguments.output)
+    print(f"Wrote {arguments.output}")

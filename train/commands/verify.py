@@ -1,0 +1,76 @@
+"""`megapos verify`: shows that a layout trains as one process does."""
+
+import argparse
+import sys
+from typing import TYPE_CHECKING
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from .. import forks
+from ..compose import add_config_arguments, compose, stated_keys
+
+if TYPE_CHECKING:
+    from ..verify import Verdict
+
+
+def main(argv: list[str]) -> None:
+    parser = argparse.ArgumentParser(
+        "megapos verify",
+        description="Train a config for a few fp32 steps on its layout and in one process, and compare. "
+        "It uses CPU ranks where there are too few GPUs, and exits with 1 on a mismatch.",
+    )
+    add_config_arguments(parser)
+    parser.add_argument("--steps", type=int, default=3, help="how many steps to run (default: 3)")
+    arguments = parser.parse_intermixed_args(argv)
+    if arguments.steps < 1:
+        raise ValueError(f"--steps {arguments.steps} must be 1 or more")
+    config = compose(arguments.overrides, arguments.config_dir, arguments.config_name)
+    forks.warm_up()
+    import torch
+
+    from ..report import describe_layout
+    from ..resolve import open_data, resolve
+    from ..verify import verify
+
+    train, parallel = config.train, config.parallel
+    train.precision, train.stop_at, config.run_dir = "fp32", arguments.steps, None
+    train.compile = train.compile is True
+    if (
+        train.device == "auto"
+        and (parallel.tensor or 1) * (parallel.data or 1) * parallel.pipeline > torch.cuda.device_count()
+    ):
+        train.device = "cpu"
+    if config.model.attention_dropout:
+        print("model.attention_dropout is off for this check: its draws depend on the layout.")
+        config.model.attention_dropout = 0.0
+    config = resolve(config, stated_keys(arguments.overrides))
+    open_data(config)
+    print(f"Comparing {describe_layout(config)} with one process", flush=True)
+    verdict = verify(config)
+    _show(verdict)
+    if verdict.layout.drifted:
+        sys.exit(f"MISMATCH: the replicas of {verdict.layout.drifted[0]} are not bit-equal")
+    if verdict.failures:
+        first = verdict.failures[0]
+        sys.exit(f"MISMATCH: {first.name} is the first to differ, by {first.relative:.1e} of its size")
+    print("OK: this layout trains as one process does.")
+
+
+def _show(verdict: "Verdict") -> None:
+    steps = Table("step", "loss", "difference", "gradient norm", "difference", box=box.SIMPLE_HEAD)
+    for step, (values, (loss, norm)) in enumerate(zip(verdict.layout.steps, verdict.steps, strict=True), 1):
+        steps.add_row(
+            str(step), f"{values[0]:.6f}", f"{loss.absolute:.1e}", f"{values[1]:.6f}", f"{norm.absolute:.1e}"
+        )
+    tensors = Table("", "largest difference", "relative", "allowed", "worst", box=box.SIMPLE_HEAD)
+    for label, differences in {"weights": verdict.weights, "optimizer state": verdict.state}.items():
+        if differences:
+            worst = max(differences, key=lambda difference: difference.relative)
+            largest = max(difference.absolute for difference in differences)
+            tensors.add_row(
+                label, f"{largest:.1e}", f"{worst.relative:.1e}", f"{worst.tolerance:.0e}", worst.name
+            )
+    Console(markup=False, highlight=False, width=120).print(steps, tensors)
+    print(f"Replicas are {'not ' * bool(verdict.layout.drifted)}bit-equal.", flush=True)
