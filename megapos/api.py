@@ -1,5 +1,6 @@
 """The public names, which `megapos` exports."""
 
+from megapos.layers.architecture import Architecture
 from megapos.layers.cross_entropy import vocab_parallel_cross_entropy
 from megapos.layers.embedding import VocabParallelEmbedding
 from megapos.layers.head import VocabParallelHead
@@ -7,7 +8,6 @@ from megapos.layers.init import init_method_normal, scaled_init_method_normal
 from megapos.layers.linear import ColumnParallelLinear, RowParallelLinear
 from megapos.layers.masks import extended_attention_mask, position_ids
 from megapos.layers.sinusoid import SinePositionalEmbedding, sinusoid_encoding
-from megapos.layers.architecture import Architecture
 from megapos.models.bert import BERT
 from megapos.models.generation import generate
 from megapos.models.gpt import GPT

@@ -41,7 +41,7 @@ def open_tensors(paths: Iterable[Path]) -> dict[str, StoredTensor]:
 
 def file_checksum(path: Path) -> str:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def manifest_checksum(manifest: dict[str, Any]) -> str:
@@ -104,7 +104,7 @@ def newest_checkpoint(
     run_dir: Path, damage: Callable[[Checkpoint], list[str]] = Checkpoint.damage
 ) -> tuple[Checkpoint, list[str]]:
     """A run's newest good checkpoint, and what is wrong with any newer ones."""
-    problems = []
+    problems: list[str] = []
     for folder in checkpoint_folders(run_dir):
         try:
             checkpoint = Checkpoint.open(folder)

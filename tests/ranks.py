@@ -8,7 +8,6 @@ from multiprocessing.connection import wait
 
 import cloudpickle
 import pytest
-
 from megapos.train import forks
 
 TIMEOUT = 240

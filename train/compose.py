@@ -1,4 +1,4 @@
-"""The edge where Hydra is: composing overrides into a `Config`, and saying briefly what is wrong with them."""
+"""Hydra's edge: composes overrides into a `Config`, and says briefly what is wrong with them."""
 
 import argparse
 import re
@@ -6,9 +6,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-import hydra
 import yaml
+from hydra import version
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import SearchPathQuery
 from hydra.errors import HydraException, OverrideParseException
+from hydra.types import RunMode
+from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from .config import Config, nearest_key
@@ -50,12 +55,20 @@ def compose(
     overrides: Sequence[str], config_dir: str | None = None, config_name: str = CONFIG_NAME
 ) -> Config:
     """The config that `megapos train` would compose, before the machine and the data fill anything in."""
-    if config_dir is not None:
-        if not Path(config_dir).is_dir():
-            raise ValueError(f"--config-dir {config_dir} is not a folder")
-        overrides = [f"hydra.searchpath=[{quoted(f'file://{Path(config_dir).absolute()}')}]", *overrides]
-    with brief_errors(), hydra.initialize_config_module(CONFIG_PACKAGE, version_base="1.3"):
-        config = Config.parse(hydra.compose(config_name, list(overrides)))
+    if config_dir is not None and not Path(config_dir).is_dir():
+        raise ValueError(f"--config-dir {config_dir} is not a folder")
+    version.setbase("1.3")
+    search_path = create_config_search_path(f"pkg://{CONFIG_PACKAGE}")
+    if config_dir is not None:  # where Hydra's own flag puts it; its compose API has no such option
+        search_path.prepend(
+            "command-line", f"file://{Path(config_dir).absolute()}", SearchPathQuery("schema")
+        )
+    with brief_errors():
+        loader = ConfigLoaderImpl(search_path)
+        settings = loader.load_configuration(config_name, list(overrides), RunMode.RUN)
+        config = Config.parse(
+            OmegaConf.masked_copy(settings, [str(key) for key in settings if key != "hydra"])
+        )
     config.check()
     return config
 

@@ -2,6 +2,8 @@
 
 import difflib
 import math
+import pkgutil
+import sys
 from dataclasses import asdict, dataclass, field
 from typing import Any, cast
 
@@ -183,8 +185,8 @@ class Config:
             raise ValueError(f"optim.betas={self.optim.betas} must be two numbers from 0 to below 1")
         if self.parallel.pipeline > 1 and self.parallel.zero > 1:
             raise ValueError(
-                f"parallel.zero={self.parallel.zero} cannot run with parallel.pipeline={self.parallel.pipeline}"
-                ": DeepSpeed's pipeline keeps whole gradients between micro-batches; use parallel.zero=1"
+                f"parallel.zero={self.parallel.zero} cannot run with parallel.pipeline above 1: "
+                "DeepSpeed's pipeline keeps whole gradients between micro-batches; use parallel.zero=1"
             )
 
 
@@ -210,6 +212,13 @@ def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
             flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
         )
     return flat
+
+
+def load_target(name: str) -> Any:
+    """The class that a `_target_` names. The current folder counts, as it does under `python -m`."""
+    if "" not in sys.path:
+        sys.path.append("")
+    return pkgutil.resolve_name(name)
 
 
 def nearest_key(key: str) -> str | None:

@@ -5,6 +5,7 @@ import os
 import platform
 import resource
 import shutil
+import sys
 import sysconfig
 from importlib.metadata import version
 from pathlib import Path
@@ -32,7 +33,7 @@ def choose_device(requested: str, ranks: int) -> str:
         return "cpu"
     if ranks > gpus:
         raise ValueError(
-            f"this layout needs {ranks} GPU{'s' * (ranks > 1)} and there {'is' if gpus == 1 else 'are'} {gpus}; "
+            f"this layout needs {ranks} GPU{'s' * (ranks > 1)} and the machine has {gpus}; "
             "lower parallel.tensor, parallel.data or parallel.pipeline, or set train.device=cpu"
         )
     return "cuda"
@@ -73,7 +74,10 @@ def peak_memory(device: torch.device) -> int:
     """The most bytes that this rank has held: allocated on its GPU, or resident on the CPU."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if platform.system() == "Darwin" else 1024)
+    if sys.platform == "darwin":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # On Linux that figure would start from the size of the parent process.
+    return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
 
 
 def describe(device: torch.device) -> dict[str, Any]:

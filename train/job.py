@@ -13,7 +13,7 @@ import torch.distributed as dist
 from . import hardware, rank
 from .config import Config
 from .launch import launch
-from .liveness import watch_progress
+from .liveness import stop_requests, watch_progress
 from .outcome import Outcome, conclude
 from .resolve import open_data, resolve
 from .run_folder import RunFolder, check_same_experiment, new_name
@@ -23,15 +23,10 @@ def run_job(config: Config, stated: Collection[str] = (), command: Sequence[str]
     """Start ranks here and train. A run that a signal stops early exits the process, as the signal would."""
     with _prepared(config, stated, launched=0) as (config, outcome):
         if outcome is None:
-            outcome = launch(
-                _train,
-                (config,),
-                ranks=config.parallel.ranks,
-                device=config.train.device,
-                timeout=config.launch.timeout,
-                restarts=config.launch.restarts,
-                stops_itself=True,
-            )
+            options: dict[str, Any] = {"device": config.train.device, **vars(config.launch)}
+            with stop_requests(at_once=lambda: sys.exit(130)) as stop:
+                outcome = launch(_train, (config,), ranks=config.parallel.ranks, stop=stop, **options)
+            outcome = replace(outcome, stop_signal=stop.signal or outcome.stop_signal)
             conclude(config, outcome, command)
     return _result(outcome)
 
@@ -87,7 +82,7 @@ def _result(outcome: Outcome) -> float | None:
 def _prepared(
     config: Config, stated: Collection[str], launched: int
 ) -> Iterator[tuple[Config, Outcome | None]]:
-    """Check all that can be checked without ranks, and hold the run's folder. A finished run has an outcome."""
+    """Check all that needs no ranks, and hold the run's folder. Only a finished run has an outcome."""
     config = resolve(replace(config, run_dir=config.run_dir or new_name()), stated, launched)
     tokenizer, data = open_data(config)
     run = RunFolder(str(config.run_dir))

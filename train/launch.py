@@ -33,7 +33,7 @@ from torch.distributed.elastic.rendezvous import RendezvousInfo, RendezvousStore
 from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCPRendezvous
 
 from . import forks, rank
-from .liveness import StopRequest, stop_requests, watch_progress
+from .liveness import StopRequest, watch_progress
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
@@ -63,6 +63,7 @@ def _run_rank(job: _Job, environment: dict[str, str], store_path: str, parent: C
         wait([parent])  # it sends nothing, so this returns when its end closes
         os._exit(1)
 
+    multiprocessing.set_start_method("fork", force=True)  # or libraries' locks get names, and leak on exit
     os.environ.clear()
     os.environ.update(environment)
     threading.Thread(target=die_with_parent, daemon=True).start()
@@ -85,14 +86,13 @@ class _Alone(StaticTCPRendezvous):
 
 
 class _Agent(SimpleElasticAgent):
-    def __init__(self, job: _Job, restarts: int, folder: str) -> None:
+    def __init__(self, job: _Job, restarts: int, folder: str, stop: StopRequest) -> None:
         rendezvous = _Alone("localhost", 0, 0, 1, "megapos", 0)
         spec = WorkerSpec(
             "rank", job.ranks, rendezvous, entrypoint=_run_rank, max_restarts=restarts, monitor_interval=0.001
         )
         super().__init__(spec)
-        self.job, self.folder = job, folder
-        self.stop = StopRequest()
+        self.job, self.folder, self.stop = job, folder, stop
         self.failure = ""
         self.processes: list[multiprocessing.Process] = []
         self.connections: list[Connection] = []
@@ -146,7 +146,7 @@ class _Agent(SimpleElasticAgent):
                 self.reports[index] = None
 
     def _first_failure(self) -> str:
-        """A rank that died silently comes before those that raised, and one that never failed may be stalled."""
+        """A rank that died silently comes before those that raised. One that never fails is stalled."""
         self._listen(0)
         if dead := [index for index, report in self.reports.items() if report is None]:
             self.processes[dead[0]].join(5)
@@ -162,8 +162,8 @@ class _Agent(SimpleElasticAgent):
             self._listen(0)
             if stalled := [i for i in range(self.job.ranks) if i not in self.reports]:
                 return (
-                    f"rank {stalled[0]} stalled: rank {index} waited for launch.timeout={self.job.timeout:g} s, "
-                    "and raise that if a step or a save can take longer"
+                    f"rank {stalled[0]} stalled: rank {index} waited {self.job.timeout:g} s for it; "
+                    "raise launch.timeout if a step or a save can take longer"
                 )
         if error.startswith(("ValueError", "OSError", "FloatingPointError", "megapos.")):
             error = error.partition("\nTraceback")[0].partition(": ")[2]  # these say all there is to know
@@ -195,25 +195,19 @@ def launch(
     device: str,
     timeout: float = 1800.0,
     restarts: int = 0,
-    stops_itself: bool = False,
+    stop: StopRequest | None = None,
 ) -> Any:
     """Call `function(device, *arguments)` on each of `ranks` joined ranks, and return rank 0's result.
 
-    A failure raises `ChildProcessError`, after `restarts` new tries. If the function `stops_itself`, stop
-    signals reach it as SIGUSR1; otherwise they end the ranks. No rank outlives this call or this process.
+    A failure raises `ChildProcessError`, after `restarts` new tries. A signal noted in `stop` is passed on
+    to the ranks as SIGUSR1. No rank outlives this call or this process.
     """
-
-    def at_once() -> None:
-        raise KeyboardInterrupt
-
     logging.getLogger("torch.distributed.elastic").setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory(prefix="megapos-") as folder:
-        agent = _Agent(_Job(function, arguments, ranks, device, timeout), restarts, folder)
-        if stops_itself:
-            with stop_requests(at_once) as agent.stop:
-                result = agent.run()
-        else:
-            result = agent.run()
+        agent = _Agent(
+            _Job(function, arguments, ranks, device, timeout), restarts, folder, stop or StopRequest()
+        )
+        result = agent.run()
     if result.is_failed():
         raise ChildProcessError(agent.failure)
     return getattr(agent.reports[0], "result", None)

@@ -29,7 +29,7 @@ def train(device: torch.device, config: Config) -> Outcome:
     """Train a resolved config from its newest good checkpoint, or from the start."""
     run, first_rank = RunFolder(str(config.run_dir)), dist.get_rank() == 0
     _, data = open_data(config)
-    checkpoint, problems = run.newest_checkpoint(_damage_seen_by_any_rank)
+    checkpoint, problems = run.newest_checkpoint(shared_damage)
     engine = start_engine(config, device, checkpoint)
     saver = Saver(run, config.checkpoint.keep, config.launch.timeout)
     progress = Progress(engine, checkpoint)
@@ -96,13 +96,13 @@ def _due(step: int, every: int) -> bool:
 
 def _largest(value: int) -> int:
     """Agree on the host, so that no device is waited for."""
-    tensor = torch.tensor(value)
-    if dist.get_world_size() > 1:
-        dist.all_reduce(tensor, dist.ReduceOp.MAX)
-    return int(tensor)
+    values = torch.zeros(dist.get_world_size(), dtype=torch.int32)
+    values[dist.get_rank()] = value
+    dist.all_reduce(values)
+    return int(values.max())
 
 
-def _damage_seen_by_any_rank(checkpoint: Checkpoint) -> list[str]:
+def shared_damage(checkpoint: Checkpoint) -> list[str]:
     """The ranks share the reading, and all reach the same verdict."""
     found: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(found, checkpoint.damage(slice(dist.get_rank(), None, len(found))))

@@ -5,7 +5,6 @@ from dataclasses import fields
 from typing import Any
 
 import torch
-from hydra.utils import get_object
 from torch import nn
 
 from megapos.layers.architecture import Architecture
@@ -16,7 +15,7 @@ from megapos.models.transformer import Transformer
 from megapos.parallel.grid import Grid, Group
 from megapos.parallel.shard import Shard, named_shards
 
-from .config import Config
+from .config import Config, load_target
 from .costs import stage_layers
 
 
@@ -29,7 +28,7 @@ def construct(config: Config, group: Group) -> nn.Module:
         with torch.device("meta"):
             return (GPT if shape.kind == "gpt" else BERT)(shape, **options)
     with seeded(torch.device("cpu"), config.train.seed):
-        model = get_object(config.model._target_)(shape, **options, **config.model.args)
+        model = load_target(config.model._target_)(shape, **options, **config.model.args)
     if config.parallel.pipeline > 1 and not isinstance(model, Transformer):
         raise ValueError(
             f"parallel.pipeline can cut only a subclass of GPT or BERT, not {config.model._target_}"
@@ -86,5 +85,5 @@ def compile_blocks(model: nn.Module) -> None:
         return
     for block in model.blocks.values():
         block.compile(dynamic=False)
-    if model.is_last_stage:
-        model.head.compiled = True
+    if model.is_last_stage:  # on the CPU, the head's eager passes are the faster ones
+        model.head.compiled = model.head.weight.is_cuda

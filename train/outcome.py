@@ -15,7 +15,7 @@ SAMPLE_FLOPS = 1e9  # a model that needs more for a token is too slow to sample 
 
 @dataclass(frozen=True)
 class Outcome:
-    """The step that was saved last, its validation loss, and the signal that stopped the run early, if any."""
+    """The step that was saved last, its validation loss, and any signal that stopped the run."""
 
     step: int
     val_loss: float | None
@@ -29,7 +29,7 @@ def conclude(config: Config, outcome: Outcome, command: Sequence[str]) -> None:
         shlex.quote(run_dir := str(config.run_dir)) == run_dir and "," not in run_dir and "=" not in run_dir
     )
     resume.append(f"run_dir={run_dir if plain else quoted(run_dir)}")
-    if outcome.stop_signal:
+    if outcome.stop_signal and outcome.step < config.last_step:
         print(f"Stopped by {signal.Signals(outcome.stop_signal).name} and saved step {outcome.step}.")
     elif outcome.val_loss is not None:
         unit = (

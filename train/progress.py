@@ -33,8 +33,8 @@ class Progress:
                 report.say(f"step {self.step} skipped: its gradient is not finite")
             if self._in_a_row >= self.engine.config.train.max_skipped:
                 raise FloatingPointError(
-                    f"the gradient was not finite in {self._in_a_row} steps in a row, up to step {self.step}; "
-                    "lower optim.lr, or use train.precision=bf16 or fp32"
+                    f"the gradient was not finite in {self._in_a_row} steps in a row, "
+                    f"up to step {self.step}; lower optim.lr, or use train.precision=bf16 or fp32"
                 )
         self.pending.clear()
         loss, norm, _ = self.engine.update.outcome.tolist()

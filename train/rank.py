@@ -9,11 +9,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from . import hardware
+from . import hardware, shared_memory
 
 
 def join(device_type: str, timeout: float, store: dist.Store | None = None) -> torch.device:
-    """Take a device and a share of the cores, and join the ranks that torchrun's variables describe."""
+    """Take a device and a share of the cores, and join the ranks that torchrun's variables describe.
+
+    Our own launcher passes a `store`. Only then are all ranks sure to see each other's memory.
+    """
     device = torch.device("cpu")
     options: dict[str, Any] = {"backend": "gloo"}
     if device_type == "cuda":
@@ -22,6 +25,8 @@ def join(device_type: str, timeout: float, store: dist.Store | None = None) -> t
         options = {"backend": "cpu:gloo,cuda:nccl"}
     else:
         hardware.keep_freed_memory()
+        if store is not None and sys.platform == "linux":
+            options = {"backend": shared_memory.register()}
     os.environ["DS_ACCELERATOR"] = device_type
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     torch.set_num_threads(

@@ -8,18 +8,19 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 import torch
-from hydra.utils import get_object
 
 from megapos.data.dataset import Dataset, tokenizer_for
 from megapos.data.tokenizer import Tokenizer, load_tokenizer
 from megapos.layers.architecture import Architecture, divisors, require_divisor
+from megapos.optim.decay import weight_decay_groups
 
 from . import costs, hardware
-from .config import Config
+from .config import Config, load_target
+from .model import construct
 
 MICRO_BATCH_TOKENS = {"cpu": 4096, "cuda": 16384}
 # Operations for each CPU core or GPU in a run above which compiling saves more time than it takes.
-COMPILE_FLOPS = {"cpu": 1e14, "cuda": 3e16}
+COMPILE_FLOPS = {"cpu": 1e18, "cuda": 3e16}
 # These settings shape the training of a loaded model, not the model.
 USERS_TO_SET = {"context", "dropout", "attention_dropout", "init_std", "embedding_std", "zero_init"}
 
@@ -75,25 +76,24 @@ def _adopt_source(config: Config, stated: Collection[str]) -> None:
             raise ValueError(
                 f"model.{key}={value} contradicts model.init_from={name}, which has {theirs}; leave it unset"
             )
-    if source.tokenizer is not None and config.data.tokenizer is None:
-        config.data.tokenizer = source.tokenizer
-    elif source.tokenizer is not None:
-        if tokenizer_for(config.data).identity != load_tokenizer(source.tokenizer).identity:
-            raise ValueError(
-                f"data.tokenizer={config.data.tokenizer} is not that of model.init_from={name}; leave it unset"
-            )
+    ours, theirs = config.data.tokenizer, source.tokenizer
+    if ours and theirs and load_tokenizer(ours).identity != load_tokenizer(theirs).identity:
+        raise ValueError(f"data.tokenizer={ours} is not that of model.init_from={name}; leave it unset")
+    config.data.tokenizer = ours or theirs
 
 
 def _check_extras(config: Config) -> None:
     for key, target in {"model": config.model._target_, "optim": config.optim._target_}.items():
         try:
             if target is not None:
-                get_object(target)
-        except (ImportError, ValueError) as error:
+                load_target(target)
+        except (ImportError, AttributeError, ValueError) as error:
             raise ValueError(
-                f"{key}._target_={target} cannot be imported ({error.__cause__ or error}); "
-                "install its package, or add its folder to PYTHONPATH"
+                f"{key}._target_={target} cannot be imported ({error}); "
+                "install its package, or run from its folder"
             ) from error
+    if config.optim.no_decay and config.model._target_ is None:
+        weight_decay_groups(construct(config, None), 0.0, exclude=config.optim.no_decay)
     if config.log.wandb is not None and importlib.util.find_spec("wandb") is None:
         raise ValueError("log.wandb needs the wandb package; install megapos with its `wandb` extra")
 
@@ -108,7 +108,7 @@ def _resolve_layout(config: Config, available: int) -> None:
     model.check_tensor_size(parallel.tensor)
     if parallel.pipeline > model.layers:
         raise ValueError(
-            f"parallel.pipeline={parallel.pipeline} is more than model.layers={model.layers}; use fewer stages"
+            f"parallel.pipeline={parallel.pipeline} is more than model.layers={model.layers}; lower it"
         )
 
 

@@ -29,7 +29,7 @@ from .run_folder import RunFolder
 
 
 class Saver:
-    """Each rank writes its files into a hidden folder. When all have, rank 0 adds the manifest and renames it."""
+    """Each rank writes into a hidden folder. When all have, rank 0 adds the manifest and renames it."""
 
     def __init__(self, run: RunFolder, keep: int, timeout: float) -> None:
         self.run, self.keep = run, keep
@@ -97,7 +97,7 @@ class Saver:
         write_whole(self.run.latest, folder.name + "\n")
 
     def _remove_old(self) -> None:
-        """Only what a manifest lists is removed, and the manifest last, so that a kill leaves nothing for good."""
+        """Only what a manifest lists goes, the manifest last, so that the next call mends a kill."""
         for folder in checkpoint_folders(self.run.path)[self.keep :] if self.keep else ():
             with contextlib.suppress(DamagedError, OSError):  # someone else's, or it holds their files too
                 for name in [*Checkpoint.open(folder).manifest["files"], MANIFEST] * (

@@ -1,6 +1,6 @@
 """A model of your own for `megapos train`. From this folder:
 
-PYTHONPATH=. megapos train --config-dir . --config-name mixer
+megapos train --config-dir . --config-name mixer
 """
 
 import torch

@@ -16,6 +16,8 @@ from megapos.layers.linear import ColumnParallelLinear, RowParallelLinear
 from megapos.layers.norm import Norm
 from megapos.parallel.grid import Group, group_size
 
+SHORT = 512  # keys up to which it is worth keeping a CPU's attention weights for the backward pass
+
 
 @dataclass(frozen=True)
 class Sequences:
@@ -78,6 +80,18 @@ def _rotate(x: Tensor, rotation: Tensor) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
 
 
+def _attend_by_products(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
+    """SDPA as two batched products, which on a CPU in bf16 are several times faster than its kernel."""
+    batch, heads, length, width = q.shape
+    k, v = (x.unsqueeze(2).expand(-1, -1, heads // x.shape[1], -1, -1).flatten(0, 2) for x in (k, v))
+    hidden = torch.finfo(q.dtype).min  # not -inf, which would make NaN of a row that sees nothing
+    bias = q.new_full((length, length), hidden).triu(1) if causal else q.new_zeros(())
+    scores = torch.baddbmm(bias, q.flatten(0, 1), k.mT, alpha=width**-0.5)
+    if mask is not None:
+        scores = (scores.unflatten(0, (batch, heads)) + (~mask).to(q.dtype) * hidden).flatten(0, 1)
+    return (scores.softmax(-1) @ v).view(batch, heads, length, width)
+
+
 class Attention(nn.Module):
     """Each rank attends with its own heads, between a fused column layer and a row layer."""
 
@@ -129,4 +143,6 @@ class Attention(nn.Module):
             return attend(q, k, v, block_mask=mask, enable_gqa=grouped)
         dropout = self.dropout if self.training else 0.0
         causal = sequences.causal and mask is None
+        if q.is_cpu and q.dtype == torch.bfloat16 and k.shape[2] <= SHORT and not dropout:
+            return _attend_by_products(q, k, v, mask, causal)
         return F.scaled_dot_product_attention(q, k, v, mask, dropout, causal, enable_gqa=grouped)

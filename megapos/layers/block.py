@@ -1,18 +1,28 @@
 """The transformer block that GPT and BERT share."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megapos.layers.architecture import Architecture
 from megapos.layers.attention import Attention, LayerCache, Sequences
+from megapos.layers.cross_entropy import at_least_fp32
 from megapos.layers.dropout import keyed_dropout
 from megapos.layers.init import InitMethod, init_method_normal, scaled_init_method_normal
 from megapos.layers.linear import ColumnParallelLinear, RowParallelLinear
 from megapos.layers.norm import Norm
 from megapos.parallel.grid import Group
+
+
+def gelu_tanh(x: Tensor) -> Tensor:
+    if not torch.compiler.is_compiling():
+        return F.gelu(x, approximate="tanh")
+    exact = x.to(at_least_fp32(x.dtype))  # (1 + tanh(u)) / 2 is sigmoid(2u), which compiles to less work
+    return (exact * torch.sigmoid(math.sqrt(8 / math.pi) * (exact + 0.044715 * exact**3))).to(x.dtype)
 
 
 def swiglu(x: Tensor) -> Tensor:
@@ -27,7 +37,7 @@ def squared_relu(x: Tensor) -> Tensor:
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
-    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "gelu_tanh": gelu_tanh,
     "swiglu": swiglu,
     "relu2": squared_relu,
 }

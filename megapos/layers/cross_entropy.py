@@ -5,6 +5,7 @@ numbers a token then gives every rank the loss, and the `scale` that turns its e
 probabilities. The logits never travel.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -77,18 +78,18 @@ def at_least_fp32(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-def exponentiate(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """`exp(logits - peak)` in fp32, with each row's `peak` and `total`. A row may be all `-inf`."""
-    exact = logits.to(at_least_fp32(logits.dtype), copy=True)
-    peak = exact.amax(-1).clamp(min=torch.finfo(exact.dtype).min)
-    exponentials = exact.sub_(peak.unsqueeze(-1)).exp_()
-    return exponentials, peak, exponentials.sum(-1)
+def exponentiate_(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Make logits `exp(logits - peak)`, and return each row's `peak` and `total`. All may be `-inf`."""
+    peak = logits.amax(-1).clamp(min=torch.finfo(logits.dtype).min)
+    logits.sub_(peak.unsqueeze(-1)).mul_(math.log2(math.e)).exp2_()  # on a CPU, exp takes four times as long
+    return peak, logits.sum(-1)
 
 
 class _TokenLosses(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, target: Tensor, loss: CrossEntropy) -> Tensor:
-        exponentials, peak, total = exponentiate(logits)
+        exponentials = logits.to(at_least_fp32(logits.dtype), copy=True)
+        peak, total = exponentiate_(exponentials)
         column, owned = loss.locate(target)
         picked = logits.gather(-1, column.unsqueeze(-1)).squeeze(-1).where(owned, 0).to(peak.dtype)
         summed = logits[..., : len(loss.rows)].sum(-1, dtype=peak.dtype) if loss.label_smoothing else picked

@@ -3,9 +3,9 @@
 Tokens go in chunks through one buffer. A summed loss has a gradient that is known but for one factor, so
 the forward pass forms it while the chunk is at hand: three matrix products in all, the least possible.
 
-The gradient of a token's logits is `scale * exponentials - smoothing / V - (1 - smoothing) * one_hot`. It
-is never written out. `scale` is one number a token, so it moves onto the small side of each product, and
-the other two terms need no product. That leaves one pass over the logits, with one `exp` for each.
+A token's probabilities are `scale * exponentials`. `scale` is one number, so it moves onto the small side of
+each product, and the gradient's other terms are written into the buffer divided by it. That leaves one pass
+over the logits, with one `exp` for each.
 """
 
 import functools
@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megapos.layers.cross_entropy import CrossEntropy, at_least_fp32, exponentiate
+from megapos.layers.cross_entropy import CrossEntropy, at_least_fp32, exponentiate_
 from megapos.parallel.collectives import forbid_second_derivative
 from megapos.parallel.grid import group_size
 
@@ -24,38 +24,70 @@ from megapos.parallel.grid import group_size
 CPU_CHUNK, GPU_CHUNK = 26 * 2**20, 2**28
 CACHED = 2**18  # elements that a CPU core keeps in its cache between passes
 ALIGNMENT = 8  # 16-bit matrix kernels want rows of a multiple of 16 bytes
-HEADROOM = 64.0  # lifts hidden * scale, about 1 / V, clear of fp16's subnormal numbers
+NARROW_SUMS = 8  # this many products summed in bf16 have twice the rounding error of one
+FP16_GAIN = 16.0  # lifts probabilities of 1 / V clear of fp16's subnormal numbers
 
 
-def _exponentiate_in_place(logits: Tensor) -> tuple[Tensor, Tensor]:
-    exponentials, peak, total = exponentiate(logits)
-    logits.copy_(exponentials)
+def _exponentiate_through(exact: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
+    """`exponentiate_` by way of an fp32 copy. It copies nothing if that is `logits` itself."""
+    peak, total = exponentiate_(exact.copy_(logits))
+    logits.copy_(exact)
     return peak, total
 
 
 def _exponentiate_by_blocks(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """The same, a few rows at a time, which bounds the fp32 copy and keeps it in the cache."""
+    """A few rows at a time, which bounds the fp32 copy and keeps it in the cache."""
     elements = CACHED * torch.get_num_threads() if logits.is_cpu else GPU_CHUNK // 8
     blocks = logits.split(max(1, elements // logits.shape[1]))
-    peaks, totals = zip(*map(_exponentiate_in_place, blocks), strict=True)
-    return torch.cat(peaks), torch.cat(totals)
+    scratch = torch.empty_like(blocks[0], dtype=torch.float32) if logits.element_size() < 4 else None
+    results = [_exponentiate_through(b if scratch is None else scratch[: len(b)], b) for b in blocks]
+    return torch.cat([peak for peak, _ in results]), torch.cat([total for _, total in results])
 
 
 @functools.cache
 def _exponentiate_compiled() -> Callable[[Tensor], tuple[Tensor, Tensor]]:
-    return torch.compile(_exponentiate_in_place, dynamic=True)
+    return torch.compile(
+        lambda logits: _exponentiate_through(
+            torch.empty_like(logits, dtype=at_least_fp32(logits.dtype)), logits
+        ),
+        dynamic=True,
+    )
 
 
-def _add_product(total: Tensor, left: Tensor, right: Tensor, alpha: float = 1.0) -> None:
-    """`total += alpha * left @ right`, where `total` is at least fp32 so that many chunks lose nothing."""
-    if left.dtype == total.dtype:
-        total.addmm_(left, right, alpha=alpha)
-    elif not total.is_cpu:
-        torch.addmm(total, left, right, out_dtype=total.dtype, alpha=alpha, out=total)
-    else:  # the CPU has no product with a wider result
-        rows = max(1024, CACHED * torch.get_num_threads() // total.shape[1])
-        for block, factor in zip(total.split(rows), left.split(rows), strict=True):
-            block.add_(factor @ right, alpha=alpha)
+class _ProductSum:
+    """A sum of matrix products that stays accurate however many there are.
+
+    A GPU adds 16-bit products to an fp32 total. A CPU cannot, so it sums a few in their own type at a time.
+    """
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._recent: Tensor | None = None
+        self._earlier: Tensor | None = None
+
+    def add(self, left: Tensor, right: Tensor) -> None:
+        exact = at_least_fp32(left.dtype)
+        if left.dtype != exact and not left.is_cpu:
+            if self._recent is None:
+                self._recent = torch.mm(left, right, out_dtype=exact)
+            else:
+                torch.addmm(self._recent, left, right, out_dtype=exact, out=self._recent)
+        elif self._recent is None:
+            self._recent = left @ right
+        elif left.dtype == exact or self._count % NARROW_SUMS:
+            self._recent.addmm_(left, right)
+        else:
+            self._earlier = self._recent.float() if self._earlier is None else self.total()
+            torch.mm(left, right, out=self._recent)
+        self._count += 1
+
+    def total(self) -> Tensor:
+        assert self._recent is not None
+        if self._earlier is None:
+            return self._recent
+        rows = max(1, CACHED // self._recent.shape[1])  # by blocks, since `add_` first casts what it adds
+        torch._foreach_add_(self._earlier.split(rows), self._recent.split(rows))
+        return self._earlier
 
 
 def _chunk_rows(tokens: int, loss: CrossEntropy, device: torch.device) -> int:
@@ -81,54 +113,52 @@ def _sweep(
     weights = counted.to(exact) if weights is None else weights.where(counted, 0)
     column, owned = loss.locate(target)
     losses = hidden.new_empty(len(hidden), dtype=exact)
-    grad_hidden, grad_weight, grad_bias = (
-        tensor.new_zeros(tensor.shape, dtype=exact) if needed and tensor is not None else None
-        for tensor, needed in zip((hidden, weight, bias), needs, strict=True)
-    )
+    grad_hidden = hidden.new_empty(hidden.shape, dtype=exact if hidden.dtype == torch.float16 else None)
+    grad_weight, grad_bias = _ProductSum(), _ProductSum()
 
     rows = _chunk_rows(len(hidden), loss, hidden.device)
     buffer = hidden.new_empty(rows, len(weight))
-    for start in range(0, len(hidden), rows):
+    for start in range(0, max(1, len(hidden)), rows):
         chunk = slice(start, start + rows)
         x, columns = hidden[chunk], column[chunk]
         logits = buffer[: len(x)]
+        on_targets = torch.arange(len(x), device=x.device), columns  # a CPU's scatter_ would copy all logits
         if bias is None:
             torch.mm(x, weight.T, out=logits)
         else:
             torch.addmm(bias, x, weight.T, out=logits)
         logits[:, width:] = -torch.inf
-        picked = logits.gather(1, columns[:, None])[:, 0].where(owned[chunk], 0).to(exact)
+        picked = logits[on_targets].where(owned[chunk], 0).to(exact)
         summed = logits[:, :width].sum(1, dtype=exact) if smoothing else picked
         peak, total = (_exponentiate_compiled() if compiled else _exponentiate_by_blocks)(logits)
         losses[chunk], scale = loss.combine(peak, total, picked, summed)
         if not any(needs):
             continue
 
-        # A likely target's two terms nearly cancel, so its column leaves the products and is added in fp32.
-        own = logits.gather(1, columns[:, None])
-        logits.scatter_(1, columns[:, None], own.masked_fill(owned[chunk, None], 0))
-        on_target = ((picked - peak).exp() * scale - (1 - smoothing)).where(owned[chunk], 0) * weights[chunk]
-        scale = (scale * weights[chunk])[:, None]
-        if grad_hidden is not None:
-            _add_product(grad_hidden[chunk], logits, weight)
-            grad_hidden[chunk].mul_(scale).addcmul_(weight[columns], on_target[:, None])
-        if grad_weight is not None:
-            _add_product(grad_weight, logits.T, (x * (scale * HEADROOM)).to(x.dtype), 1 / HEADROOM)
-            grad_weight.index_add_(0, columns, x * on_target[:, None])
-        if grad_bias is not None:
-            _add_product(grad_bias[None], (scale.T * HEADROOM).to(x.dtype), logits, 1 / HEADROOM)
-            grad_bias.index_add_(0, columns, on_target)
+        # The buffer becomes the logits' gradient over `scale`. A likely target's terms cancel, so in fp32.
+        on_target = (picked - peak).exp() * scale - smoothing / loss.vocab_size - (1 - smoothing)
+        scale = scale.clamp(min=1e-20)[:, None]
+        if logits.dtype == torch.float16:  # it has not the range for 1 / scale
+            logits *= scale * FP16_GAIN
+            scale = torch.full_like(scale, 1 / FP16_GAIN)
+        if smoothing:
+            logits -= (smoothing / loss.vocab_size / scale).to(logits.dtype)
+        logits[on_targets] = (
+            (on_target / scale[:, 0]).to(logits.dtype).where(owned[chunk], logits[on_targets])
+        )
+        scale = scale * weights[chunk, None]
+        if needs[0]:
+            torch.mul(logits @ weight, scale, out=grad_hidden[chunk])
+        if needs[1]:
+            grad_weight.add(logits.T, (x * scale).to(x.dtype))
+        if needs[2]:
+            grad_bias.add(scale.T.to(x.dtype), logits)
 
-    if smoothing:
-        uniform = weights * (smoothing / loss.vocab_size)
-        if grad_hidden is not None:
-            grad_hidden.addr_(uniform, weight.sum(0, dtype=exact), alpha=-1)
-        if grad_weight is not None:
-            grad_weight -= uniform @ hidden.to(exact)
-        if grad_bias is not None:
-            grad_bias -= uniform.sum()
-    parameter_grads = (None if grad is None else grad[:width] for grad in (grad_weight, grad_bias))
-    return losses.where(counted, 0), [grad_hidden, *parameter_grads]
+    return losses.where(counted, 0), [
+        grad_hidden if needs[0] else None,
+        grad_weight.total()[:width] if needs[1] else None,
+        grad_bias.total()[0, :width] if needs[2] else None,
+    ]
 
 
 def _without_autocast(device: torch.device) -> torch.autocast:
@@ -140,6 +170,7 @@ class _FusedLoss(torch.autograd.Function):
     def forward(ctx: Any, loss: CrossEntropy, compiled: bool, training: bool, *inputs: Any) -> Tensor:
         ctx.save_for_backward(*inputs)
         ctx.loss, ctx.compiled, ctx.needs = loss, compiled, ctx.needs_input_grad[3:6]
+        ctx.dtypes = [getattr(tensor, "dtype", None) for tensor in inputs]
         ahead = training and loss.reduction != "none"
         with _without_autocast(inputs[0].device):
             losses, grads = _sweep(inputs, loss, compiled, ctx.needs if ahead else [False] * 3, None)
@@ -156,7 +187,10 @@ class _FusedLoss(torch.autograd.Function):
             factor = F.pad(upstream.flatten().abs(), (0, 1), value=1e-30).amax()
             with _without_autocast(upstream.device):
                 _, grads = _sweep(ctx.saved_tensors, ctx.loss, ctx.compiled, ctx.needs, upstream / factor)
-        return None, None, None, *(None if grad is None else grad.mul_(factor) for grad in grads), None
+        for index, (grad, given) in enumerate(zip(grads, ctx.dtypes, strict=False)):
+            if grad is not None:
+                grads[index] = grad.to(torch.promote_types(grad.dtype, given)).mul_(factor)
+        return None, None, None, *grads, None
 
 
 def fused_loss(

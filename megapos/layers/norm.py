@@ -1,12 +1,45 @@
 """LayerNorm and RMSNorm."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
 
+from megapos.layers.cross_entropy import at_least_fp32
 from megapos.parallel.collectives import copy_to_group
 from megapos.parallel.grid import Group
 from megapos.parallel.shard import GroupModule
+
+
+class _RMSNorm(torch.autograd.Function):
+    """The CPU has no RMSNorm kernel, and autograd's version keeps several fp32 copies of the input.
+
+    LayerNorm's backward kernel does the job if it is told that the mean was 0. It then only takes away one
+    term too many, the mean of the gradient, which is put back.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        exact = x.to(weight.dtype)
+        scale = torch.linalg.vector_norm(exact, dim=-1, keepdim=True).square_().div_(len(weight)).add_(eps)
+        ctx.save_for_backward(x, weight, scale.rsqrt_())
+        return (exact * scale).mul_(weight).to(x.dtype)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        x, weight, scale = ctx.saved_tensors
+        x, grad, wanted = x.to(weight.dtype), grad.to(weight.dtype), [True, True, False]
+        grad_x, grad_weight, _ = torch.ops.aten.native_layer_norm_backward(
+            grad, x, weight.shape, torch.zeros_like(scale), scale, weight, None, wanted
+        )
+        return (
+            grad_x.add_((grad @ weight).unsqueeze(-1).mul_(scale), alpha=1 / len(weight)),
+            grad_weight,
+            None,
+        )
 
 
 class Norm(GroupModule):
@@ -28,7 +61,10 @@ class Norm(GroupModule):
             nn.init.zeros_(self.bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        weight = copy_to_group(self.weight, self.group).to(x.dtype)
+        weight = copy_to_group(self.weight, self.group)
+        if self.rms and x.is_cpu and not torch.compiler.is_compiling():
+            return _RMSNorm.apply(x, weight.to(at_least_fp32(x.dtype)), self.eps)
+        weight = weight.to(x.dtype)
         if self.rms:
             return F.rms_norm(x, (self.width,), weight, self.eps)
         bias = None if self.bias is None else copy_to_group(self.bias, self.group).to(x.dtype)

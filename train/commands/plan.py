@@ -5,7 +5,8 @@ import argparse
 from ..compose import add_config_arguments, compose, stated_keys
 
 GIB = 2**30
-COLUMNS = "tensor data pipeline zero sequence recompute micro weights gradients optimizer activations total traffic idle step"
+COLUMNS = "tensor data pipeline zero sequence recompute micro "
+COLUMNS += "weights gradients optimizer activations total traffic idle step"
 
 
 def main(argv: list[str]) -> None:
@@ -60,8 +61,8 @@ def main(argv: list[str]) -> None:
     best = plans[0]
     if best.fullest.memory > room:
         raise ValueError(
-            f"no layout fits: the smallest needs {best.fullest.memory / GIB:.1f} GiB, and {room / GIB:.1f} are "
-            "usable; use more GPUs or a shorter model.context"
+            f"no layout fits: the smallest needs {best.fullest.memory / GIB:.1f} GiB, and "
+            f"{room / GIB:.1f} are usable; use more GPUs or a shorter model.context"
         )
     layout = " ".join(f"parallel.{key}={value}" for key, value in vars(best.config.parallel).items())
     train = best.config.train

@@ -44,8 +44,8 @@ def main(argv: list[str]) -> None:
         validation = [line for line in lines if line.get("val_loss") is not None and training]
         if validation:
             at = np.interp([line["step"] for line in validation], steps, places)
-            style = {"color": curves[-1].get_color(), "edgecolors": "white", "zorder": 3}
-            axes.scatter(at, [line["val_loss"] for line in validation], (4 + 2 * width) ** 2, **style)
+            dots, color = [line["val_loss"] for line in validation], curves[-1].get_color()
+            axes.plot(at, dots, "o", color=color, markersize=3 + 2 * width, markeredgecolor="white", zorder=3)
     axes.set(xlabel=title, ylabel="loss (lines: training, dots: validation)")
     axes.grid(alpha=0.3)
     axes.spines[["top", "right"]].set_visible(False)

@@ -22,7 +22,7 @@ from ..config import Config
 from . import state, zero
 from .optimizers import build_optimizers
 from .stage import Pipeline, Stage
-from .update import Update
+from .update import Update, in_few_messages
 
 EMBEDDING, HEAD = "embeddings.tokens.weight", "head.weight"
 
@@ -72,7 +72,9 @@ class Engine:
                 self._engine = zero.start(Pipeline(self._stage, self._tied), self.update, options, None)
         else:
             self._engine = zero.start(self._stage, self.update, options, grid)
-        if not config.parallel.zero and grid.data.size() == 1:  # it would copy all gradients to average one
+        if (
+            not config.parallel.zero
+        ):  # it would copy all gradients twice, even on one rank; `Update` sums them
             self._engine.enable_backward_allreduce = self._engine.pipeline_enable_backward_allreduce = False
 
         self.pieces = zero.find_pieces(self._engine, parameters, shards, copies)
@@ -82,7 +84,11 @@ class Engine:
 
     def rate_factor(self, step: int) -> float:
         optim = self.config.optim
-        shape = {"schedule": optim.schedule, "decay_share": optim.decay_share, "floor": optim.floor}
+        shape: dict[str, Any] = {
+            "schedule": optim.schedule,
+            "decay_share": optim.decay_share,
+            "floor": optim.floor,
+        }
         return rate_factor(step, self.config.train.steps, warmup=optim.warmup, **shape)
 
     def train_step(self, step: int, batches: Sequence[Batch]) -> Tensor:
@@ -127,11 +133,8 @@ class Engine:
 
     def _overwrite_copies(self) -> None:
         """Rounding may differ between ranks, so replicas are kept equal by having one owner."""
-        if self._replicated:
-            replicas = [zero.storage(parameter).view(-1) for parameter in self._replicated]
-            flat = torch.cat(replicas)
-            dist.broadcast(flat, group=self.grid.tensor, group_src=0)
-            torch._foreach_copy_(replicas, flat.split([len(replica) for replica in replicas]))
+        replicas = [zero.storage(parameter) for parameter in self._replicated]
+        in_few_messages(replicas, lambda tensor: dist.broadcast(tensor, group=self.grid.tensor, group_src=0))
         if self._tied is not None:
             dist.broadcast(self._tied.detach(), group=self.grid.ends, group_src=0)
 

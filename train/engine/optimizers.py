@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from hydra.utils import get_object
 from torch import nn
 
 from megapos.layers.block import Block
@@ -12,7 +11,7 @@ from megapos.models.transformer import Embeddings
 from megapos.optim.muon import Muon
 from megapos.parallel.grid import Group
 
-from ..config import Config
+from ..config import Config, load_target
 from .zero import Piece
 
 Assignment = tuple[torch.optim.Optimizer, list[Piece]]
@@ -61,6 +60,6 @@ def build_optimizers(
     if groups and optim._target_ is None:
         betas = optim.betas[0], optim.betas[1]
         assignments.append((torch.optim.AdamW(groups, lr, betas, optim.eps, fused=True), ordered))
-    elif groups:
-        assignments.append((get_object(optim._target_)(groups, lr=lr, **optim.args), ordered))
+    elif groups and optim._target_ is not None:
+        assignments.append((load_target(optim._target_)(groups, lr=lr, **optim.args), ordered))
     return assignments

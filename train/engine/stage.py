@@ -22,7 +22,7 @@ DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Stage(nn.Module):
-    """Runs the next of `batches`. Every stage reads the data itself, so only hidden states pass between them."""
+    """Runs the next of `batches`. Every stage reads the data, so only hidden states pass between them."""
 
     def __init__(self, model: nn.Module, config: Config, grid: Grid, update: Update) -> None:
         super().__init__()

@@ -1,6 +1,6 @@
 """One weight update, the same under every ZeRO stage, precision and pipeline."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 import torch.distributed as dist
@@ -14,6 +14,7 @@ from .optimizers import Assignment
 from .zero import Piece
 
 INITIAL_LOSS_SCALE, GROWTH_INTERVAL = 2.0**16, 1000
+SMALL_ELEMENTS = 2**17
 
 
 class Update(torch.optim.Optimizer):
@@ -44,7 +45,7 @@ class Update(torch.optim.Optimizer):
 
     @property
     def loss_factor(self) -> Tensor:
-        """It keeps gradients near their true size, and undoes DeepSpeed's averaging over micro-batches and ranks."""
+        """With DeepSpeed's own division by the number of micro-batches, it keeps gradients near true size."""
         return self.loss_scale / (self.config.train.micro_batch * self.config.model.context)
 
     def set_rate(self, factor: float) -> None:
@@ -55,20 +56,24 @@ class Update(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         grads = {piece.name: self._gradient(piece) for piece in self.pieces}
+        # ZeRO has averaged the data ranks' gradients. Without it they are summed here, on every rank.
+        summed_over = 1 if self.config.parallel.zero else self.grid.data.size()
+        if summed_over > 1:
+            in_few_messages(
+                list(grads.values()), lambda tensor: dist.all_reduce(tensor, group=self.grid.data)
+            )
         squares = squared_norm([grads[piece.name] for piece in self.pieces if piece.primary], self.device)
         # A copy does not count, but if it is not finite, times zero it is still NaN.
         squares += 0 * squared_norm(
             [grads[piece.name] for piece in self.pieces if not piece.primary], self.device
         )
-        if not self.config.parallel.zero:
-            squares /= self.grid.data.size()  # each data rank has all of the gradient
-        totals = torch.cat([self.tally, squares.unsqueeze(0)])
+        totals = torch.cat([self.tally, squares.unsqueeze(0) / summed_over])
         self.tally.zero_()
         if dist.get_world_size() > 1:
             dist.all_reduce(totals)
 
         targets = totals[1].clamp(min=1)
-        divisor = self.loss_scale * targets / self.config.step_tokens
+        divisor = self.loss_scale * targets * summed_over / self.config.step_tokens
         norm = totals[2].sqrt() / divisor
         skipped = (~norm.isfinite()).float()
         if self.config.optim.clip:
@@ -84,6 +89,18 @@ class Update(torch.optim.Optimizer):
             return torch.zeros_like(piece.held) if piece.parameter.grad is None else piece.parameter.grad
         (partition,) = self.param_groups[0]["params"]  # ZeRO has put it in the parameters' place
         return partition.grad[piece.offset : piece.offset + piece.held.numel()].view_as(piece.held)
+
+
+def in_few_messages(tensors: Sequence[Tensor], collective: Callable[[Tensor], object]) -> None:
+    """Run an in-place collective on large tensors where they lie, and on all small ones together."""
+    small = [tensor for tensor in tensors if tensor.numel() < SMALL_ELEMENTS]
+    for tensor in tensors:
+        if tensor.numel() >= SMALL_ELEMENTS:
+            collective(tensor)
+    if small:
+        collective(flat := torch.cat([tensor.flatten() for tensor in small]))
+        parts = flat.split([tensor.numel() for tensor in small])
+        torch._foreach_copy_(small, [part.view_as(tensor) for part, tensor in zip(parts, small, strict=True)])
 
 
 def _step(optimizer: torch.optim.Optimizer, grads: list[Tensor], divisor: Tensor, skipped: Tensor) -> None:

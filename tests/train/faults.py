@@ -1,0 +1,66 @@
+"""Models with a planted fault, for `model._target_`."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from megapos import GPT
+
+
+class Faulty(GPT):
+    """Does `fault` on one rank, in the micro-batches from sample `start` up to sample `stop`."""
+
+    def __init__(self, architecture, *, fault, rank=0, start=0, stop=10**9, marker=None, **options):
+        super().__init__(architecture, **options)
+        self.fault, self.samples, self.marker = fault, range(start, stop), marker and Path(marker)
+        self.chosen = dist.get_rank() == rank
+        if fault == "unsummed":  # sequence parallelism without the sum of one norm's gradients
+            self.blocks["1"].mlp_norm.group = None
+
+    def batch_loss(self, batch, seed=0, stream=None):
+        active = self.training and batch.first_sample in self.samples
+        if active and self.fault == "no_targets":
+            batch.targets.fill_(-100)
+        output = super().batch_loss(batch, seed, stream)
+        if not (active and self.chosen) or (self.marker and self.marker.exists()):
+            return output
+        if self.marker:
+            self.marker.touch()
+        match self.fault:
+            case "infinite":
+                output.register_hook(lambda grad: grad * torch.inf)
+            case "raise":
+                raise KeyError("planted")
+            case "exit":
+                os._exit(3)
+            case "kill":
+                os.kill(os.getpid(), signal.SIGKILL)
+            case "stall":
+                time.sleep(1000)
+        return output
+
+
+class Fixed(GPT):
+    """Sample `i` has `counts[i]` targets, each with loss `losses[i]`."""
+
+    def __init__(self, architecture, *, counts, losses, **options):
+        super().__init__(architecture, **options)
+        self.counts, self.losses = counts, losses
+
+    def batch_loss(self, batch, seed=0, stream=None):
+        total = 0 * super().batch_loss(batch, seed, stream)
+        batch.targets.fill_(-100)
+        for row, sample in enumerate(range(batch.first_sample, batch.first_sample + len(batch.targets))):
+            if sample < len(self.counts):
+                batch.targets[row, : self.counts[sample]] = 0
+                total = total + self.counts[sample] * self.losses[sample]
+        return total
+
+
+def planted(cls, **arguments):
+    settings = (f"+model.args.{name}={str(value).replace(' ', '')}" for name, value in arguments.items())
+    return " ".join([f"model._target_={__name__}.{cls.__name__}", *settings])

@@ -1,0 +1,129 @@
+"""Failing ranks, failing saves and signals end the job cleanly, and lose nothing."""
+
+import contextlib
+import multiprocessing
+import os
+import resource
+import shlex
+import signal
+import subprocess
+import time
+
+import psutil
+import pytest
+from megapos.train.compose import compose
+from megapos.train.launch import launch
+from megapos.train.resolve import resolve
+
+from tests.train.faults import Faulty, planted
+from tests.train.runs import MEGAPOS, ROOT, assert_same_run, command, metrics, results, train
+
+
+@pytest.mark.parametrize(
+    ("fault", "ranks", "headline"),
+    [
+        ("raise", 3, "rank 1 failed: KeyError: 'planted'"),
+        ("exit", 2, "rank 1 exited with code 3"),
+        ("kill", 2, "rank 1 was killed by SIGKILL"),
+        ("stall", 2, "rank 1 stalled"),
+    ],
+)
+def test_a_failing_rank_ends_the_job_and_is_named_on_top(tmp_path, tiny, fault, ranks, headline):
+    before = set(multiprocessing.active_children())
+    settings = f"{planted(Faulty, fault=fault, rank=1, start=12)} parallel.tensor={ranks}"
+    with pytest.raises(ChildProcessError) as failure:
+        train(tmp_path, tiny, settings + " launch.timeout=8" * (fault == "stall"))
+    assert str(failure.value).startswith(headline)
+    assert set(multiprocessing.active_children()) == before
+
+
+def sleep_for_ever(device):
+    time.sleep(1000)
+
+
+def test_a_lone_rank_that_stalls_shows_where():
+    with pytest.raises(ChildProcessError, match=r"(?s)rank 0 failed: it stalled.*sleep_for_ever"):
+        launch(sleep_for_ever, (), ranks=1, device="cpu", timeout=0.5)
+
+
+def test_a_restart_goes_on_from_the_last_checkpoint(tmp_path, tiny, capsys):
+    fault = planted(Faulty, fault="kill", rank=1, start=36, marker=tmp_path / "marker")
+    settings = f"{fault} parallel.tensor=2 checkpoint.every=1 launch.restarts=1"
+    restarted = train(tmp_path / "restarted", tiny, settings)
+    assert "rank 1 was killed by SIGKILL\nRestarting" in capsys.readouterr().err
+    assert "Resuming from step" in (restarted / "train.log").read_text()
+    assert_same_run(results(restarted), results(train(tmp_path / "unbroken", tiny, settings)), tolerance=0)
+
+
+def train_with_little_room(device, config, rank):
+    from megapos.train import loop
+
+    if rank == int(os.environ["RANK"]):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))
+    loop.train(device, config)
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_save_that_finds_no_room_is_reported_and_harms_nothing(tmp_path, tiny, rank):
+    train(tmp_path, tiny, "train.stop_at=2")
+    config = resolve(compose([*tiny, "parallel.tensor=2", "checkpoint.keep=1", f"run_dir={tmp_path}"]))
+    with pytest.raises(ChildProcessError, match=rf"could not save step 4 .*rank {rank}: .*File too large"):
+        launch(train_with_little_room, (config, rank), ranks=2, device="cpu")
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step_2"]
+    assert [step for step, _ in metrics(train(tmp_path, tiny))] == [1, 2, 3, 4]
+
+
+@contextlib.contextmanager
+def live_run(folder, overrides, more=""):
+    """`megapos train`, once it has logged a step. Afterwards none of its processes may be left."""
+    words = [MEGAPOS, "train", *overrides, "train.steps=100000", "parallel.tensor=2", *more.split()]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    job = psutil.Popen([*words, f"run_dir={folder}"], cwd=ROOT, start_new_session=True, **pipes)
+    try:
+        while not ((path := folder / "metrics.jsonl").exists() and path.stat().st_size):
+            assert job.poll() is None, job.stdout.read()
+            time.sleep(0.05)
+        family = job.children(recursive=True)
+        yield job
+        assert all(process.status() == psutil.STATUS_ZOMBIE for process in psutil.wait_procs(family, 5)[1])
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(job.pid, signal.SIGKILL)
+
+
+@pytest.mark.parametrize(
+    ("number", "send"), [(signal.SIGTERM, os.kill), (signal.SIGUSR1, os.killpg), (signal.SIGINT, os.killpg)]
+)
+def test_a_stop_signal_saves_and_prints_the_command_that_resumes(tmp_path, tiny, number, send):
+    with live_run(tmp_path / "my run", tiny) as job:
+        send(job.pid, number)
+        output = job.communicate(timeout=60)[0]
+    assert job.returncode == 128 + number, output
+    step = metrics(tmp_path / "my run")[-1][0]
+    assert f"Stopped by {number.name} and saved step {step}." in output
+    _, _, *overrides = shlex.split(output.partition("Resume with: ")[2].splitlines()[0])
+    assert compose(overrides).run_dir == str(tmp_path / "my run")
+    train(tmp_path / "my run", overrides, f"train.stop_at={step + 1}")
+    assert [step for step, _ in metrics(tmp_path / "my run")] == list(range(1, step + 2))
+
+
+def test_a_second_ctrl_c_stops_at_once(tmp_path, tiny):
+    with live_run(tmp_path, tiny, planted(Faulty, fault="stall", start=12)) as job:
+        for _ in range(2):
+            time.sleep(0.5)
+            assert job.poll() is None
+            os.killpg(job.pid, signal.SIGINT)
+        output = job.communicate(timeout=30)[0]
+    assert job.returncode == 130
+    assert "Traceback" not in output
+
+
+def test_a_live_run_keeps_to_loopback_holds_its_folder_and_dies_with_its_parent(tmp_path, tiny):
+    with live_run(tmp_path / "live", tiny) as job:
+        sockets = [s for process in (job, *job.children(recursive=True)) for s in process.net_connections()]
+        assert {socket.laddr.ip for socket in sockets} in ({"127.0.0.1"}, {"::1"})
+        refused = command("train", *tiny, f"run_dir={tmp_path / 'live'}")
+        assert (refused.returncode, refused.stderr.count("\n")) == (1, 1)
+        assert "in use by a live run" in refused.stderr
+        assert len(metrics(train(tmp_path / "beside", tiny, "parallel.tensor=2"))) == 4
+        job.kill()

@@ -1,0 +1,45 @@
+"""`megapos verify` passes what is right and names what is wrong."""
+
+import pytest
+import torch.distributed as dist
+from megapos.train import cli
+from megapos.train.compose import compose
+from megapos.train.launch import launch
+from megapos.train.resolve import resolve
+
+from tests.train.faults import Faulty, planted
+from tests.train.runs import MUON, layout
+
+
+def test_a_right_layout_passes(tiny, capsys):
+    cli.main(["verify", *tiny, *f"{MUON} {layout('tensor=2 pipeline=2 sequence=true')}".split()])
+    output = capsys.readouterr().out
+    assert all(text in output for text in ("gradient norm", "weights", "Replicas are bit-equal", "OK"))
+
+
+def test_a_planted_fault_is_named(tiny):
+    faulty = f"{planted(Faulty, fault='unsummed')} {layout('tensor=2 sequence=true')} optim.clip=0 --steps 1"
+    with pytest.raises(SystemExit, match=r"MISMATCH: blocks\.1\.mlp_norm\.weight"):
+        cli.main(["verify", *tiny, *faulty.split()])
+
+
+def drifted_replicas(device, config, folder, overwrite):
+    from megapos.train.engine.engine import Engine
+    from megapos.train.verify import _trial
+
+    if not overwrite:
+        Engine._overwrite_copies = lambda self: None
+    drifted = _trial(device, config, folder).drifted
+    dist.barrier()
+    return drifted
+
+
+@pytest.mark.parametrize(
+    ("ranks", "overwrite"), [("tensor=2", True), ("tensor=2 data=3 zero=1", True), ("tensor=2", False)]
+)
+def test_replicas_stay_bit_equal_in_bf16_and_drift_is_seen(tmp_path, tiny, ranks, overwrite):
+    config = resolve(compose([*tiny, *layout(f"{ranks} precision=bf16").split(), "train.steps=20"]))
+    drifted = launch(
+        drifted_replicas, (config, tmp_path, overwrite), ranks=config.parallel.ranks, device="cpu"
+    )
+    assert drifted[:1] == ([] if overwrite else ["blocks.0.attention_norm.weight"])

@@ -1,0 +1,164 @@
+"""A process group for CPU ranks on one Linux machine: gloo, with the frequent collectives in shared memory.
+
+gloo hands each message to a thread that sends it over TCP, which costs a millisecond or more when every
+core is busy. Here a rank copies its data into its slot, meets the others at a barrier, and reads all the
+slots. Every rank adds them in the same order, so all get the same bits.
+"""
+
+import functools
+import math
+import mmap
+import os
+import select
+import time
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+BACKEND = "shared_memory"
+MOST_RANKS = 8  # each rank reads every slot, so the work grows with the square of their number
+SLOT_BYTES = 2**21
+SPIN_SECONDS = 0.002  # waking from a sleep takes longer than most waits
+
+
+class _Board:
+    """Two sets of slots, used in turn, so that one barrier for each round is enough.
+
+    The memory and the barrier's pipes have no name, so nothing is left behind when a job is killed.
+    """
+
+    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
+        self.rank, self.timeout, self.rounds = rank, timeout.total_seconds(), 0
+        self._inbox, entrance = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        store.set(f"inbox{rank}", f"/proc/{os.getpid()}/fd/{entrance}")
+        if rank == 0:
+            os.ftruncate(memory := os.memfd_create("megapos"), 2 * size * SLOT_BYTES)
+            store.set("slots", f"/proc/{os.getpid()}/fd/{memory}")
+        self._peers = [
+            os.open(store.get(f"inbox{peer}"), os.O_WRONLY) for peer in range(size) if peer != rank
+        ]
+        shared = mmap.mmap(os.open(store.get("slots"), os.O_RDWR), 0)
+        self._slots = torch.frombuffer(shared, dtype=torch.uint8).view(2, size, SLOT_BYTES)
+        self._arrivals = select.poll()
+        self._arrivals.register(self._inbox, select.POLLIN)
+
+    def show(self, flat: Tensor, write: bool = True) -> Iterator[tuple[slice, Tensor]]:
+        """For each span of a 1-D tensor, every rank's values in it as `[ranks, span]`."""
+        most = SLOT_BYTES // flat.element_size()
+        for start in range(0, len(flat), most):
+            span = slice(start, min(start + most, len(flat)))
+            slots = self._slots[self.rounds % 2].view(flat.dtype)[:, : span.stop - start]
+            self.rounds += 1
+            if write:
+                slots[self.rank].copy_(flat[span])
+            self._barrier()
+            yield span, slots
+
+    def _barrier(self) -> None:
+        for peer in self._peers:
+            os.write(peer, b".")
+        missing, start = len(self._peers), time.monotonic()
+        while missing:
+            spinning = time.monotonic() - start < SPIN_SECONDS
+            if self._arrivals.poll(0 if spinning else min(math.ceil(self.timeout * 1000), 2**31 - 1)):
+                missing -= len(os.read(self._inbox, missing))
+            elif spinning:
+                os.sched_yield()
+            else:
+                raise RuntimeError(f"Timed out waiting {self.timeout:g} s for the other ranks")
+
+
+class _Done(dist.Work):
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return True
+
+
+def _by_gloo(name: str) -> Callable[..., dist.Work]:
+    return lambda self, *arguments, **options: getattr(self._gloo, name)(*arguments, **options)
+
+
+class SharedMemoryGroup(dist.ProcessGroup):
+    """What is not defined here goes to gloo."""
+
+    # Torch looks these up in Python. Left to the base class they would enter gloo holding the interpreter's
+    # lock, which gloo's threads take to free tensors, and now and then deadlock.
+    allgather = _by_gloo("allgather")
+    allreduce_coalesced = _by_gloo("allreduce_coalesced")
+    alltoall_base = _by_gloo("alltoall_base")
+    all_to_all_single = _by_gloo("alltoall_base")
+    barrier = _by_gloo("barrier")
+    recv = _by_gloo("recv")
+    reduce_scatter = _by_gloo("reduce_scatter")
+    send = _by_gloo("send")
+
+    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
+        super().__init__(rank, size)
+        self._arguments = store, rank, size, timeout
+        gloo = dist.ProcessGroup.BackendType.GLOO
+        backend, self._gloo = (
+            dist.ProcessGroupGloo(store, rank, size, timeout),
+            dist.ProcessGroup(store, rank, size),
+        )
+        for group in (self, self._gloo):
+            group._set_default_backend(gloo)
+            group._register_backend(torch.device("cpu"), gloo, backend)
+
+    @functools.cached_property
+    def _board(self) -> _Board:
+        return _Board(*self._arguments)
+
+    def _suits(self, *tensors: Tensor) -> bool:
+        return self.size() <= MOST_RANKS and all(tensor.is_contiguous() for tensor in tensors)
+
+    @torch.no_grad()
+    def allreduce(self, tensors: list[Tensor], options: Any) -> dist.Work:  # type: ignore[override]
+        if not self._suits(*tensors) or options.reduceOp != dist.ReduceOp.SUM:
+            return self._gloo.allreduce(tensors, options)
+        for flat in (tensor.view(-1) for tensor in tensors if self.size() > 1):
+            for span, slots in self._board.show(flat):
+                _add_up(slots, flat[span])
+        return _Done()
+
+    @torch.no_grad()
+    def broadcast(self, tensors: list[Tensor], options: Any) -> dist.Work:  # type: ignore[override]
+        if not self._suits(*tensors):
+            return self._gloo.broadcast(tensors, options)
+        for flat in (tensor.view(-1) for tensor in tensors if self.size() > 1):
+            for span, slots in self._board.show(flat, write=self.rank() == options.rootRank):
+                flat[span] = slots[options.rootRank]
+        return _Done()
+
+    @torch.no_grad()
+    def allgather_into_tensor_coalesced(
+        self, wholes: list[Tensor], parts: list[Tensor], options: Any
+    ) -> dist.Work:
+        for whole, part in zip(wholes, parts, strict=True):
+            for span, slots in self._board.show(part.reshape(-1)):
+                whole.view(self.size(), -1)[:, span] = slots
+        return _Done()
+
+    @torch.no_grad()
+    def reduce_scatter_tensor_coalesced(
+        self, parts: list[Tensor], wholes: list[Tensor], options: Any
+    ) -> dist.Work:
+        for part, whole in zip(parts, wholes, strict=True):
+            self.allreduce([total := whole.clone(memory_format=torch.contiguous_format)], options)
+            part.copy_(total.view(self.size(), *part.shape)[self.rank()])
+        return _Done()
+
+
+def _add_up(slots: Tensor, total: Tensor) -> None:
+    if len(slots) == 2:
+        torch.add(slots[0], slots[1], out=total)
+    else:
+        torch.sum(slots, 0, dtype=total.dtype, out=total)
+
+
+def register() -> str:
+    """Returns the backend's name."""
+    dist.Backend.register_backend(BACKEND, SharedMemoryGroup, devices=["cpu"])
+    return BACKEND
