@@ -13,7 +13,8 @@ from .run_folder import RunFolder
 
 # These mostly follow from other settings, so they make a label only where nothing else would.
 DERIVED = {"train.micro_batch", "train.compile"} | {
-    f"model.{name}" for name in ("max_positions", "kv_heads", "head_dim", "mlp_hidden", "embedding_std")
+    f"model.{name}"
+    for name in ("max_positions", "kv_heads", "head_dim", "mlp_hidden", "embedding_std", "sinusoid_amplitude")
 }
 
 

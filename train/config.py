@@ -29,8 +29,8 @@ class ModelConfig(Architecture):
 class OptimConfig:
     name: str = "adamw"
     """`adamw`, or `muon` for the block matrices with AdamW for the rest."""
-    lr: float = 3e-3
-    """The peak learning rate."""
+    lr: float | None = None
+    """The peak learning rate. None is 0.5 / `model.hidden`, at most 0.006, and a tenth of that to fine-tune."""
     weight_decay: float = 0.1
     """Decoupled weight decay. It applies to matrices alone."""
     no_decay: list[str] = field(default_factory=list)
@@ -54,11 +54,16 @@ class OptimConfig:
     adamw_lr_scale: float = 1.0
     """AdamW's rate as a multiple of `lr`. Beside Muon it needs a smaller one."""
     embedding_lr_scale: float = 1.0
-    """The token embedding's rate as a multiple of AdamW's."""
+    """An untied token embedding's rate as a multiple of AdamW's."""
     _target_: str | None = None
     """Your own optimizer class, called as `cls(groups, lr=lr, **args)` in place of AdamW."""
     args: dict[str, Any] = field(default_factory=dict)
     """Further keyword arguments for `_target_`."""
+
+    @property
+    def peak_lr(self) -> float:
+        assert self.lr is not None, "the config is not resolved"
+        return self.lr
 
 
 @dataclass
@@ -81,7 +86,7 @@ class ParallelConfig:
 
 @dataclass
 class TrainConfig:
-    steps: int = 1000
+    steps: int = 800
     """The length of the run and of its schedule."""
     stop_at: int | None = None
     """Stop after this step, on the schedule of the whole run."""
@@ -101,7 +106,7 @@ class TrainConfig:
     """Keep only each block's input, and run the block again in the backward pass."""
     log_every: int = 10
     """Steps between lines of metrics. Only then does the host wait for the device."""
-    eval_every: int = 500
+    eval_every: int = 400
     """Steps between validations. 0 validates at the end alone."""
     max_skipped: int = 50
     """The run fails after this many steps in a row with a non-finite gradient."""
@@ -111,7 +116,7 @@ class TrainConfig:
 
 @dataclass
 class CheckpointConfig:
-    every: int = 500
+    every: int = 400
     """Steps between checkpoints. 0 saves at the end alone."""
     keep: int = 2
     """How many of the newest checkpoints stay. 0 keeps all."""

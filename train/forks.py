@@ -12,6 +12,22 @@ from typing import Any
 
 from .liveness import STOP_SIGNALS
 
+# By default glibc returns large tensors to the kernel, which must zero them again in the next step. These
+# settings keep them, on huge pages, and turn off the caches of small blocks, which stop large ones merging.
+MALLOC = {"mmap_max": 0, "trim_threshold": 2**62, "hugetlb": 1, "tcache_count": 0, "mxfast": 0}
+
+
+@contextmanager
+def tuned_allocator() -> Iterator[None]:
+    """Programs started here get `MALLOC`, unless the user has glibc settings of their own."""
+    ours = ":".join(f"glibc.malloc.{name}={value}" for name, value in MALLOC.items())
+    applied = os.environ.setdefault("GLIBC_TUNABLES", ours) == ours
+    try:
+        yield
+    finally:
+        if applied:
+            del os.environ["GLIBC_TUNABLES"]
+
 
 @contextmanager
 def signals_blocked() -> Iterator[None]:
@@ -32,7 +48,7 @@ def signals_blocked() -> Iterator[None]:
 def warm_up() -> None:
     """Start a server that imports torch and DeepSpeed once, in the background, and forks CPU ranks."""
     multiprocessing.set_forkserver_preload([f"{__package__}.preload"])
-    with signals_blocked():
+    with signals_blocked(), tuned_allocator():
         forkserver.ensure_running()
     atexit.register(os.kill, forkserver._forkserver._forkserver_pid, signal.SIGKILL)  # type: ignore[attr-defined]
 

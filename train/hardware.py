@@ -1,6 +1,5 @@
 """What this machine has, and what it is fast at."""
 
-import ctypes
 import os
 import platform
 import resource
@@ -23,7 +22,6 @@ PEAK_TFLOPS = {
     "A100": 312,
     "L40S": 362,
 }
-M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
 
 def choose_device(requested: str, ranks: int) -> str:
@@ -55,14 +53,6 @@ def can_compile(device: str) -> bool:
 
 def core_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def keep_freed_memory() -> None:
-    """Stop glibc from returning large tensors to the kernel, which must zero them again for the next step."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(M_MMAP_MAX, 0)
-        libc.mallopt(M_TRIM_THRESHOLD, -1)
 
 
 def peak_tflops(device: torch.device) -> float | None:

@@ -10,6 +10,7 @@ from .compose import quoted
 from .config import Config
 from .costs import token_flops
 
+PROMPT = "The"
 SAMPLE_FLOPS = 1e9  # a model that needs more for a token is too slow to sample from on the CPU
 
 
@@ -58,12 +59,16 @@ def _print_sample(config: Config) -> None:
     from megapos.models.pretrained import load_pretrained
 
     tokenizer = tokenizer_for(config.data)
-    prompt = tokenizer.encode("\n") or [tokenizer.end_of_text_id]
+    prompt = tokenizer.encode(PROMPT) or [tokenizer.end_of_text_id]
     if max(prompt) >= model.vocab_size:
         return
     tokens = generate(
-        load_pretrained(str(config.run_dir)), prompt, config.train.sample_tokens, temperature=0.7
+        load_pretrained(str(config.run_dir)),
+        prompt,
+        config.train.sample_tokens,
+        temperature=0.8,
+        vocab_size=tokenizer.vocab_size,
     )
-    text = tokenizer.decode(token for token in tokens if token < tokenizer.vocab_size)
+    text = tokenizer.decode([*prompt, *tokens])
     # An untrained model writes control codes, which a terminal would obey.
     print("Sample:\n" + "".join(c if c.isprintable() or c == "\n" else " " for c in text).strip("\n") + "\n")

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from megapos.layers.architecture import divisors
+from megapos.layers.attention import SHORT
 from megapos.layers.fused_loss import CPU_CHUNK, GPU_CHUNK
 from megapos.parallel.shard import named_shards
 
@@ -222,4 +223,8 @@ def _block_activations(config: Config, width: int) -> float:
     queries, keys = model.heads * model.head_dim, model.kv_heads * model.head_dim
     changed = (model.position == "rotary" or model.qk_norm) * (queries + keys)
     inner = 2 * queries + 2 * keys + changed + (4 if model.activation == "swiglu" else 2) * model.mlp_hidden
+    if config.train.device == "cpu" and config.train.precision == "bf16" and model.context <= SHORT:
+        inner += model.heads * model.context + 2 * (
+            queries - keys
+        )  # the attention weights, and K and V repeated
     return on_stream / (parallel.tensor if parallel.sequence else 1) + inner * width / parallel.tensor

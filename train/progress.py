@@ -48,7 +48,7 @@ class Progress:
         values = {
             "loss": loss,
             "grad_norm": norm,
-            "lr": config.optim.lr * self.engine.rate_factor(self.step),
+            "lr": config.optim.peak_lr * self.engine.rate_factor(self.step),
             "tokens_per_second": (self.step - step) * config.step_tokens / (now - then),
             "tokens": self.step * config.step_tokens,
             "seconds": self.seconds,

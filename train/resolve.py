@@ -20,7 +20,7 @@ from .model import construct
 
 MICRO_BATCH_TOKENS = {"cpu": 4096, "cuda": 16384}
 # Operations for each CPU core or GPU in a run above which compiling saves more time than it takes.
-COMPILE_FLOPS = {"cpu": 1e18, "cuda": 3e16}
+COMPILE_FLOPS = {"cpu": 1.5e14, "cuda": 3e16}
 # These settings shape the training of a loaded model, not the model.
 USERS_TO_SET = {"context", "dropout", "attention_dropout", "init_std", "embedding_std", "zero_init"}
 
@@ -36,6 +36,10 @@ def resolve(config: Config, stated: Collection[str] = (), launched: int = 0) -> 
     config.check()
     resolve_model(config, stated)
     _check_extras(config)
+    if config.optim.lr is None:  # near the rates of GPT-3's smaller models
+        config.optim.lr = round(
+            min(6e-3, 0.5 / config.model.hidden) / (10 if config.model.init_from else 1), 7
+        )
     train, parallel = config.train, config.parallel
     gpus = 0 if train.device == "cpu" else torch.cuda.device_count()
     _resolve_layout(config, launched or gpus)

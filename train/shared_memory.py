@@ -5,6 +5,9 @@ core is busy. Here a rank copies its data into its slot, meets the others at a b
 slots. Every rank adds them in the same order, so all get the same bits.
 """
 
+# Torch calls the collectives by position, and its stubs do not describe subclasses.
+# mypy: disable-error-code="override, call-arg"
+
 import functools
 import math
 import mmap
@@ -46,15 +49,14 @@ class _Board:
         self._arrivals = select.poll()
         self._arrivals.register(self._inbox, select.POLLIN)
 
-    def show(self, flat: Tensor, write: bool = True) -> Iterator[tuple[slice, Tensor]]:
-        """For each span of a 1-D tensor, every rank's values in it as `[ranks, span]`."""
-        most = SLOT_BYTES // flat.element_size()
-        for start in range(0, len(flat), most):
-            span = slice(start, min(start + most, len(flat)))
-            slots = self._slots[self.rounds % 2].view(flat.dtype)[:, : span.stop - start]
+    def show(self, flat: Tensor, length: int | None = None) -> Iterator[tuple[slice, Tensor]]:
+        """Each span of the ranks' 1-D tensors, with their values as `[ranks, span]`, up to `length`."""
+        most, length = SLOT_BYTES // flat.element_size(), len(flat) if length is None else length
+        for start in range(0, length, most):
+            span = slice(start, min(start + most, length))
+            slots, own = self._slots[self.rounds % 2].view(flat.dtype)[:, : span.stop - start], flat[span]
             self.rounds += 1
-            if write:
-                slots[self.rank].copy_(flat[span])
+            slots[self.rank, : len(own)] = own
             self._barrier()
             yield span, slots
 
@@ -88,8 +90,6 @@ class SharedMemoryGroup(dist.ProcessGroup):
     # lock, which gloo's threads take to free tensors, and now and then deadlock.
     allgather = _by_gloo("allgather")
     allreduce_coalesced = _by_gloo("allreduce_coalesced")
-    alltoall_base = _by_gloo("alltoall_base")
-    all_to_all_single = _by_gloo("alltoall_base")
     barrier = _by_gloo("barrier")
     recv = _by_gloo("recv")
     reduce_scatter = _by_gloo("reduce_scatter")
@@ -115,7 +115,7 @@ class SharedMemoryGroup(dist.ProcessGroup):
         return self.size() <= MOST_RANKS and all(tensor.is_contiguous() for tensor in tensors)
 
     @torch.no_grad()
-    def allreduce(self, tensors: list[Tensor], options: Any) -> dist.Work:  # type: ignore[override]
+    def allreduce(self, tensors: list[Tensor], options: Any) -> dist.Work:
         if not self._suits(*tensors) or options.reduceOp != dist.ReduceOp.SUM:
             return self._gloo.allreduce(tensors, options)
         for flat in (tensor.view(-1) for tensor in tensors if self.size() > 1):
@@ -124,11 +124,13 @@ class SharedMemoryGroup(dist.ProcessGroup):
         return _Done()
 
     @torch.no_grad()
-    def broadcast(self, tensors: list[Tensor], options: Any) -> dist.Work:  # type: ignore[override]
+    def broadcast(self, tensors: list[Tensor], options: Any) -> dist.Work:
         if not self._suits(*tensors):
             return self._gloo.broadcast(tensors, options)
         for flat in (tensor.view(-1) for tensor in tensors if self.size() > 1):
-            for span, slots in self._board.show(flat, write=self.rank() == options.rootRank):
+            for span, slots in self._board.show(
+                flat if self.rank() == options.rootRank else flat[:0], len(flat)
+            ):
                 flat[span] = slots[options.rootRank]
         return _Done()
 
@@ -149,6 +151,23 @@ class SharedMemoryGroup(dist.ProcessGroup):
             self.allreduce([total := whole.clone(memory_format=torch.contiguous_format)], options)
             part.copy_(total.view(self.size(), *part.shape)[self.rank()])
         return _Done()
+
+    @torch.no_grad()
+    def alltoall_base(
+        self, output: Tensor, sent: Tensor, counts: list[int], sent_counts: list[int], options: Any
+    ) -> dist.Work:
+        if not (self._suits(output, sent) and sent.dim() == 1 and counts and sent_counts):
+            return self._gloo.alltoall_base(output, sent, counts, sent_counts, options)
+        ((_, table),) = self._board.show(torch.tensor([0, *sent_counts]).cumsum(0))
+        edges, own = table.tolist(), self.rank()
+        for span, slots in self._board.show(sent, length=max(row[-1] for row in edges)):
+            for target, slot, row in zip(output.split(counts), slots, edges, strict=True):
+                start, stop = max(row[own], span.start), min(row[own + 1], span.stop)
+                if start < stop:
+                    target[start - row[own] : stop - row[own]] = slot[start - span.start : stop - span.start]
+        return _Done()
+
+    all_to_all_single = alltoall_base  # its name from torch 2.13 on
 
 
 def _add_up(slots: Tensor, total: Tensor) -> None:

@@ -1,12 +1,19 @@
 # @package _global_
-# The quickest way to a low loss on a small corpus, on a CPU. See docs/performance.md.
+# The quickest way to a low loss on a small corpus, on two CPU cores. See docs/performance.md.
 defaults:
   - override /model: gpt_modern
   - override /optim: muon
 
 data: {val_fraction: 0.1}
-model: {layers: 4, hidden: 128, heads: 4, context: 64, embedding_std: 1.0}
-parallel: {tensor: 1}
-optim: {lr: 0.03, momentum: 0.9, adamw_lr_scale: 0.27, embedding_lr_scale: 12, weight_decay: 0.0}
-train: {steps: 150, global_batch: 24, eval_every: 0, sample_tokens: 0}
+model:
+  layers: 2
+  hidden: 96
+  heads: 3
+  mlp_hidden: 192
+  context: 64
+  position_base: 30.0  # wavelengths to suit the short context
+  init_std: 0.05
+parallel: {tensor: 1, data: 2}
+optim: {lr: 0.05, momentum: 0.88, adamw_lr_scale: 0.16, weight_decay: 0.02}
+train: {steps: 230, global_batch: 24, device: cpu, eval_every: 0, sample_tokens: 0}
 log: {tensorboard: false}

@@ -2,3 +2,4 @@
 kind: bert
 position: rotary
 token_types: 2
+init_std: 0.06

@@ -9,4 +9,5 @@ qk_norm: true
 activation: relu2
 bias: false
 tied: false
+embedding_std: 0.2
 zero_init: true

@@ -1,2 +1,2 @@
 # The schema's defaults: small enough for a CPU, with heads for 1, 2, 3 or 6 tensor ranks.
-kind: gpt
+init_std: 0.06  # 0.02 suits a width of 768

@@ -2,6 +2,8 @@
 name: muon
 lr: 0.02
 adamw_lr_scale: 0.15
+embedding_lr_scale: 8
+betas: [0.8, 0.95]
 weight_decay: 0.01
 warmup: 0
 schedule: linear

@@ -39,8 +39,8 @@ class Architecture:
     """`sinusoid`, `learned` or `rotary`."""
     position_base: float = 10000.0
     """The base of the sinusoid or rotary wavelengths."""
-    sinusoid_amplitude: float = 0.05
-    """Small, because at 1 the sinusoids would swamp token embeddings of std 0.02."""
+    sinusoid_amplitude: float = 0.0
+    """0 means 2.5 x `embedding_std`. At 1 the sinusoids would swamp token embeddings of std 0.02."""
     norm: str = "layer"
     """`layer` or `rms`."""
     norm_eps: float = 1e-5
@@ -89,6 +89,8 @@ class Architecture:
             kv_heads=self.kv_heads or self.heads,
             head_dim=self.head_dim or self.hidden // self.heads,
             mlp_hidden=self.mlp_hidden or (gated_width if self.activation == "swiglu" else 4 * self.hidden),
+            sinusoid_amplitude=self.sinusoid_amplitude
+            or round(2.5 * (self.embedding_std or self.init_std), 9),
             embedding_std=self.embedding_std or self.init_std,
         )
         require_divisor("model.kv_heads", full.kv_heads, "model.heads", full.heads)

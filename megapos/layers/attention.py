@@ -27,7 +27,7 @@ class Sequences:
         batch, length: the rows are `batch` sequences of `length`. Any further rows are padding, which
             makes the tokens divide evenly under sequence parallelism.
         mask: what each query sees. With None it sees every key, or with `causal` those up to itself.
-        rotation: the sines and then the cosines of the rotary angles, `[batch or 1, length, 1, head_dim]`.
+        rotation: from `rotation_factors`, as `[2, batch or 1, length, 1, head_dim]`.
     """
 
     batch: int
@@ -73,11 +73,16 @@ def document_block_mask(document_ids: Tensor, causal: bool) -> BlockMask:
     return _compiled(create_block_mask)(visible, batch, None, length, length, device=document_ids.device)
 
 
-def _rotate(x: Tensor, rotation: Tensor) -> Tensor:
+def rotation_factors(encoding: Tensor) -> Tensor:
+    """From sinusoids in `halves`, what multiplies each column and what multiplies its partner."""
+    sin, cos = encoding.unsqueeze(2).chunk(2, -1)
+    return torch.stack([torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)])
+
+
+def _rotate(x: Tensor, factors: Tensor) -> Tensor:
     """Rotate each pair of columns i and i + head_dim / 2, as Llama and GPT-NeoX do."""
-    sin, cos = rotation.to(x.dtype).chunk(2, -1)
-    first, second = x.chunk(2, -1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+    own, partners = factors.to(x.dtype)
+    return torch.addcmul(x * own, x.roll(x.shape[-1] // 2, -1), partners)
 
 
 def _attend_by_products(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> Tensor:

@@ -49,6 +49,7 @@ class VocabParallelEmbedding(GroupModule):
         self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
         self.padding_idx = None if padding_idx is None else padding_idx % num_embeddings
         self.max_norm, self.norm_type, self.init_method = max_norm, norm_type, init_method
+        self.sparse = False  # as in `nn.Embedding`
         (self.rows,) = shard.ranges(shard.rank)
         self.local_padding_idx = None
         if self.padding_idx is not None and self.padding_idx in self.rows:
@@ -93,7 +94,9 @@ class VocabParallelEmbedding(GroupModule):
             self._renormalize(local.flatten(), foreign.flatten(), self.max_norm)
         # A rank with no rows must still take part, in the backward pass too.
         weight = self.weight if len(self.rows) else F.pad(self.weight, (0, 0, 0, 1))
-        vectors = F.embedding(local, weight, self.local_padding_idx)
+        vectors = F.embedding(
+            local, weight, self.local_padding_idx, sparse=self.sparse and len(self.rows) > 0
+        )
         if len(self.rows) < self.num_embeddings:
             vectors = vectors.masked_fill(foreign.unsqueeze(-1), 0)
         return reduce_from_group(vectors, self.group)

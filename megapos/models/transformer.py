@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from megapos.data.batch import Batch
 from megapos.layers.architecture import Architecture
-from megapos.layers.attention import LayerCache, Sequences, document_block_mask
+from megapos.layers.attention import LayerCache, Sequences, document_block_mask, rotation_factors
 from megapos.layers.block import Block, hidden_norm
 from megapos.layers.dropout import keyed_dropout, keys_at, token_keys
 from megapos.layers.embedding import VocabParallelEmbedding
@@ -179,7 +179,7 @@ class Transformer(GroupModule):
             length,
             causal=self.kind == "gpt" and length > 1,
             mask=self._mask(input_ids, attention_mask, document_ids, cached),
-            rotation=None if self.rotary is None else self.rotary(positions).unsqueeze(2),
+            rotation=None if self.rotary is None else rotation_factors(self.rotary(positions)),
         )
 
         keys = None

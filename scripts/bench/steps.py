@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from megapos.train import cli, costs, hardware
 from megapos.train.compose import compose
+from megapos.train.forks import tuned_allocator
 from megapos.train.resolve import open_data, resolve
 
 from megapos.data.batch import IGNORE, Batch
@@ -60,10 +61,8 @@ def ours(setup: Setup, overrides: list[str], masked: bool) -> Result:
     return Result(seconds, second["peak_memory"], (first["loss"], second["loss"])[: 1 if masked else 2])
 
 
-def peer(setup: Setup, build: Callable, work: peers.Work, padded: list[Batch], keep_memory: bool) -> Result:
+def peer(setup: Setup, build: Callable, work: peers.Work, padded: list[Batch]) -> Result:
     """A masked-LM peer shows that it agrees on our packed batches, and is timed on its own padded ones."""
-    if keep_memory:
-        hardware.keep_freed_memory()
     step, data, size = build(work), open_data(work.config)[1], work.config.train.global_batch
     batches = [
         data.train_batch(index * size, size) for index in range(WINDOW if padded else 2 * WINDOW)
@@ -97,11 +96,9 @@ def contest(setup: Setup, title: str, settings: str, name: str, build: Callable)
             cli.main(["export", str(initial.path), str(work.exported)])
     padded = padded_batches(documents, config.model.vocab_size - 1) if masked else []
     contestants = {"megapos": partial(ours, setup, overrides, masked)}
-    contestants[name] = partial(spawn, setup, ranks, peer, build, work, padded, False)
+    contestants[name] = partial(spawn, setup, ranks, peer, build, work, padded)
     if setup.device == "cpu":
-        contestants["  with our allocator setting"] = partial(
-            spawn, setup, ranks, peer, build, work, padded, True
-        )
+        contestants["  with our allocator settings"] = tuned_allocator()(contestants[name])
     title = f"{title}: {config.step_tokens:,} tokens, {config.train.precision}"
     compare(setup, title, contestants, flops=costs.token_flops(config) * config.step_tokens, ranks=ranks)
 

@@ -194,3 +194,18 @@ def test_on_cuda_the_loss_and_gradients_are_within_rounding(dtype, scale, bound,
     head, dense = (module.cuda() for module in heads(None, 1001, 64, compiled=compile_pass))
     hidden, target = torch.randn(4096, 64).cuda(), torch.randint(1001, (4096,)).cuda()
     assert max(errors_against_float64(head, dense, hidden, target, dtype, scale, label_smoothing=0.1)) < bound
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+def test_the_fp16_products_of_a_gpu_keep_small_probabilities(smoothing):
+    from megapos.layers.cross_entropy import CrossEntropy
+    from megapos.layers.fused_loss import _sweep
+
+    hidden, weight = torch.randn(16, 8).half(), (0.1 * torch.randn(50_001, 8)).half()
+    target, loss = torch.randint(50_001, (16,)), CrossEntropy(50_001, None, -100, smoothing, "sum")
+    _, grads = _sweep((hidden, weight, None, target), loss, False, [True, True, False], None)
+    exact = [hidden.double().requires_grad_(), weight.double().requires_grad_()]
+    F.cross_entropy(F.linear(*exact), target, reduction="sum", label_smoothing=smoothing).backward()
+    others = torch.ones(50_001, dtype=torch.bool).index_fill(0, target, False)
+    for actual, expected in [(grads[0], exact[0].grad), (grads[1][others], exact[1].grad[others])]:
+        assert (actual - expected).norm() < 2e-3 * expected.norm()

@@ -23,5 +23,5 @@ def tiny(corpus):
         *"model.layers=3 model.hidden=24 model.context=13 model.vocab_size=259 model.dropout=0.1".split(),
         *"train.steps=4 train.global_batch=12 train.log_every=1 train.sample_tokens=0".split(),
         *"train.device=cpu train.precision=fp32 optim.clip=0.05 optim.warmup=2 launch.timeout=120".split(),
-        *"parallel.tensor=1 log.tensorboard=false".split(),
+        *"optim.lr=3e-3 model.init_std=0.02 parallel.tensor=1 log.tensorboard=false".split(),
     ]

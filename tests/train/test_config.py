@@ -1,6 +1,5 @@
 """Configs compose, mistakes are refused briefly, and what is left open is filled in sensibly."""
 
-import os
 import sys
 
 import pytest
@@ -163,7 +162,7 @@ def test_a_users_own_config_model_and_optimizer(tmp_path, tiny, monkeypatch):
         *own,
         "parallel.zero=3",
         f"run_dir={tmp_path}/a",
-        env=os.environ | {"PYTHONPATH": str(folder)},
+        cwd=folder,
     )
     assert done.returncode == 0, done.stderr
     monkeypatch.syspath_prepend(folder)

@@ -1,5 +1,7 @@
 """The plan's bytes against the tensors and the collectives of real ranks."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -39,9 +41,13 @@ class Traffic(TorchDispatchMode):
 
 
 def measure(device, config):
+    import deepspeed
     from megapos.train.engine.zero import storage
     from megapos.train.loop import start_engine
 
+    # The shared-memory group does not go through torch's dispatcher, so gloo stands in for it.
+    dist.new_subgroups_by_enumeration = partial(dist.new_subgroups_by_enumeration, backend="gloo")
+    deepspeed.comm.new_group = partial(dist.new_group, backend="gloo")
     engine, size = start_engine(config, device), config.train.micro_batch
     batches = [open_data(config)[1].train_batch(index * size, size) for index in range(config.micro_batches)]
     engine.train_step(1, batches)

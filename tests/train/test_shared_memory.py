@@ -17,8 +17,12 @@ def every_collective(tensor, group):
     dist.all_reduce(largest, dist.ReduceOp.MAX, group=group)
     dist.broadcast(sent, group=group, group_src=group.size() - 1)
     dist.all_to_all_single(swapped, tensor, group=group)
+    # Rank r sends (r + peer) % 3 rows to each peer, so some messages are empty.
+    counts = [(group.rank() + peer) % 3 * tensor.shape[1] for peer in range(group.size())]
+    uneven = tensor.new_empty(sum(counts))
+    dist.all_to_all_single(uneven, tensor.flatten()[: sum(counts)], counts, counts, group=group)
     gathered = collectives.all_gather(tensor.T, group, 1)
-    return summed, largest, sent, swapped, gathered, collectives.reduce_scatter(tensor, group, 0)
+    return summed, largest, sent, swapped, uneven, gathered, collectives.reduce_scatter(tensor, group, 0)
 
 
 def compare_with_gloo(device):

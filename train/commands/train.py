@@ -20,6 +20,7 @@ from ..run_folder import new_name
 # that they hold for a user's own primary config too.
 HYDRA_OVERRIDES = ["hydra.run.dir=.", "hydra.output_subdir=null"]
 HYDRA_OVERRIDES += ["hydra/job_logging=none", "hydra/hydra_logging=none"]
+PATH_FLAGS = ("--config-dir", "-cd", "--config-path", "-cp")
 
 
 def _is_launched() -> bool:
@@ -68,8 +69,12 @@ def _sweep_folder(argv: list[str]) -> str:
 
 def _overrides_last(argv: list[str]) -> list[str]:
     """Hydra's parser takes overrides only in one unbroken run."""
-    overrides = [word for word in argv if "=" in word and not word.startswith("-")]
-    return [*(word for word in argv if word not in overrides), *overrides]
+    flags: list[str] = []
+    overrides: list[str] = []
+    for before, word in zip(["", *argv], argv, strict=False):
+        is_override = word[:1] == "~" or ("=" in word and word[0] != "-")
+        (overrides if is_override and before not in PATH_FLAGS else flags).append(word)
+    return flags + overrides
 
 
 def main(argv: list[str]) -> None:

@@ -30,7 +30,7 @@ def build_optimizers(
     def grouped(members: list[Piece], lr: float) -> tuple[list[dict[str, Any]], list[Piece]]:
         alike: dict[tuple[float, float], list[Piece]] = {}
         for piece in members:
-            scale = optim.embedding_lr_scale if piece.parameter in embeddings else 1
+            scale = optim.embedding_lr_scale if piece.parameter in embeddings and not config.model.tied else 1
             alike.setdefault((lr * scale, optim.weight_decay * (piece.name in decayed)), []).append(piece)
         groups = [
             {"params": [piece.owned(piece.held) for piece in same], "peak_lr": peak, "weight_decay": decay}
@@ -42,11 +42,11 @@ def build_optimizers(
         return optim.name == "muon" and piece.parameter in in_blocks and len(piece.shard.shape) == 2
 
     assignments: list[Assignment] = []
-    groups, ordered = grouped([piece for piece in pieces if takes_muon(piece)], optim.lr)
+    groups, ordered = grouped([piece for piece in pieces if takes_muon(piece)], optim.peak_lr)
     if groups:
         muon = Muon(
             groups,
-            optim.lr,
+            optim.peak_lr,
             optim.momentum,
             shards=[piece.shard for piece in ordered],
             spans=[piece.span for piece in ordered],
@@ -55,7 +55,7 @@ def build_optimizers(
         )
         assignments.append((muon, ordered))
 
-    lr = optim.lr * optim.adamw_lr_scale
+    lr = optim.peak_lr * optim.adamw_lr_scale
     groups, ordered = grouped([piece for piece in pieces if not takes_muon(piece)], lr)
     if groups and optim._target_ is None:
         betas = optim.betas[0], optim.betas[1]

@@ -58,8 +58,9 @@ class Piece:
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
     logger.setLevel(logging.ERROR)
-    # On CPU it would spend half a minute compiling this for inference, or crash without a compiler.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # None of its native operations is used. It would spend seconds probing for them, and on a CPU half a
+    # minute compiling one, or crash without a compiler.
+    deepspeed.ops.__compatible_ops__ = {}
     with contextlib.redirect_stdout(io.StringIO()):
         deepspeed.init_distributed(dist_init_required=False)
         yield
