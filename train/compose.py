@@ -14,7 +14,7 @@ from hydra.core.config_search_path import SearchPathQuery
 from hydra.errors import HydraException, OverrideParseException
 from hydra.types import RunMode
 from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from .config import Config, nearest_key
 
@@ -41,6 +41,8 @@ def _explain(error: BaseException) -> str:
     if isinstance(cause, OmegaConfBaseException):
         override = re.search(r"Could not override '([^']+)'", text)
         key, reason = override[1] if override else str(cause.full_key), str(cause).splitlines()[0]
+        if isinstance(cause, MissingMandatoryValue):
+            return f"{key} has no default in this config; give it, as in {key}=VALUE"
         if not isinstance(cause, AttributeError | KeyError):
             return f"{key}: {reason}"
         if ".args." in key:

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, cast
 
 from hydra.core.config_store import ConfigStore
-from omegaconf import OmegaConf
+from omegaconf import MISSING, OmegaConf
 
 from megapos.data.config import DataConfig
 from megapos.layers.architecture import Architecture
@@ -30,7 +30,7 @@ class OptimConfig:
     name: str = "adamw"
     """`adamw`, or `muon` for the block matrices with AdamW for the rest."""
     lr: float | None = None
-    """The peak learning rate. None is 0.5 / `model.hidden`, at most 0.006, and a tenth of that to fine-tune."""
+    """The peak learning rate. None is 0.5 / `model.hidden`, at most 0.006; a tenth of that to fine-tune."""
     weight_decay: float = 0.1
     """Decoupled weight decay. It applies to matrices alone."""
     no_decay: list[str] = field(default_factory=list)
@@ -157,7 +157,7 @@ class Config:
     def parse(cls, settings: Any) -> "Config":
         """Check the keys and types of a mapping or a `DictConfig`."""
         if OmegaConf.is_config(settings):
-            settings = OmegaConf.to_container(settings, resolve=True, throw_on_missing=True)
+            settings = OmegaConf.to_container(settings, throw_on_missing=True)
         return cast(Config, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(cls), settings)))
 
     @property
@@ -230,4 +230,5 @@ def nearest_key(key: str) -> str | None:
     return next(iter(difflib.get_close_matches(key, flatten(asdict(Config())), n=1)), None)
 
 
-ConfigStore.instance().store(name="megapos_schema", node=Config)
+# The `data` group decides whether there is a default corpus or the user must name one.
+ConfigStore.instance().store(name="megapos_schema", node=Config(data=DataConfig(train=MISSING)))

@@ -1,10 +1,12 @@
 """One training job, from a composed config to its validation loss, under our launcher or another's."""
 
+import errno
 import os
 import sys
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -69,7 +71,14 @@ def join_job(config: Config, stated: Collection[str] = (), command: Sequence[str
 def _train(device: torch.device, config: Config) -> Outcome:
     from .loop import train  # it imports DeepSpeed, which must first be told the device
 
-    return train(device, config)
+    try:
+        return train(device, config)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise OSError(
+            f"there is no room left in {config.run_dir}; free some, and run the same command again"
+        ) from error
 
 
 def _result(outcome: Outcome) -> float | None:
@@ -83,7 +92,9 @@ def _prepared(
     config: Config, stated: Collection[str], launched: int
 ) -> Iterator[tuple[Config, Outcome | None]]:
     """Check all that needs no ranks, and hold the run's folder. Only a finished run has an outcome."""
-    config = resolve(replace(config, run_dir=config.run_dir or new_name()), stated, launched)
+    config = resolve(
+        replace(config, run_dir=str(Path(config.run_dir or new_name()).expanduser())), stated, launched
+    )
     tokenizer, data = open_data(config)
     run = RunFolder(str(config.run_dir))
     with run.claimed():

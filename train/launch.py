@@ -152,7 +152,7 @@ class _Agent(SimpleElasticAgent):
             self.processes[dead[0]].join(5)
             code = self.processes[dead[0]].exitcode or 0
             how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
-            return f"rank {dead[0]} {how}"
+            return f"rank {dead[0]} {how}" + ", perhaps for want of memory" * (code == -signal.SIGKILL)
         errors = [
             (report.time, i, report.error) for i, report in self.reports.items() if report and report.error
         ]

@@ -1,10 +1,13 @@
 """How a run ended, and what the user is told about it."""
 
+import re
 import shlex
 import signal
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+
+from megapos.data.dataset import knows_tokenizer, tokenizer_for
+from megapos.data.tokenizer import ByteTokenizer, Tokenizer
 
 from .compose import quoted
 from .config import Config
@@ -25,50 +28,41 @@ class Outcome:
 
 def conclude(config: Config, outcome: Outcome, command: Sequence[str]) -> None:
     """Print the closing lines. `command` is what the user ran."""
-    resume = [word for word in command if not word.startswith(("run_dir=", "train.stop_at="))]
-    plain = (
-        shlex.quote(run_dir := str(config.run_dir)) == run_dir and "," not in run_dir and "=" not in run_dir
-    )
-    resume.append(f"run_dir={run_dir if plain else quoted(run_dir)}")
     if outcome.stop_signal and outcome.step < config.last_step:
         print(f"Stopped by {signal.Signals(outcome.stop_signal).name} and saved step {outcome.step}.")
     elif outcome.val_loss is not None:
-        unit = (
-            "byte" if config.data.tokenizer in (None, "bytes") and config.model.vocab_size == 258 else "token"
-        )
+        tokenizer = tokenizer_for(config.data) if knows_tokenizer(config.data) else None
+        unit = "byte" if isinstance(tokenizer, ByteTokenizer) else "token"
         print(f"Validation loss {outcome.val_loss:.4f} nats a {unit} after step {outcome.step}")
-        _print_sample(config)
+        if tokenizer is not None and _can_sample(config, tokenizer):
+            print(f"Sample:\n{_sample(config, tokenizer)}\n")
     if outcome.step < config.train.steps:
-        print(f"Resume with: {shlex.join(resume)}")
-    print(f"Run folder: {config.run_dir}")
-    sys.stdout.flush()
+        run_dir = str(config.run_dir)
+        words = [word for word in command if not word.startswith(("run_dir=", "train.stop_at="))]
+        words.append(f"run_dir={run_dir if re.fullmatch(r'[-./0-9A-Z_a-z]+', run_dir) else quoted(run_dir)}")
+        print(f"Resume with: {shlex.join(words)}")
+    print(f"Run folder: {config.run_dir}", flush=True)
 
 
-def _print_sample(config: Config) -> None:
+def _can_sample(config: Config, tokenizer: Tokenizer) -> bool:
+    model, wanted = config.model, config.train.sample_tokens and token_flops(config) < SAMPLE_FLOPS
+    return (
+        bool(wanted)
+        and model.kind == "gpt"
+        and not model._target_
+        and tokenizer.vocab_size <= model.vocab_size
+    )
+
+
+def _sample(config: Config, tokenizer: Tokenizer) -> str:
     """From the checkpoint, so that the layout does not matter."""
-    model = config.model
-    if (
-        model.kind != "gpt"
-        or model._target_
-        or not config.train.sample_tokens
-        or token_flops(config) > SAMPLE_FLOPS
-    ):
-        return
-    from megapos.data.dataset import tokenizer_for
     from megapos.models.generation import generate
     from megapos.models.pretrained import load_pretrained
 
-    tokenizer = tokenizer_for(config.data)
-    prompt = tokenizer.encode(PROMPT) or [tokenizer.end_of_text_id]
-    if max(prompt) >= model.vocab_size:
-        return
+    model, prompt = load_pretrained(str(config.run_dir)), tokenizer.encode(PROMPT)
     tokens = generate(
-        load_pretrained(str(config.run_dir)),
-        prompt,
-        config.train.sample_tokens,
-        temperature=0.8,
-        vocab_size=tokenizer.vocab_size,
+        model, prompt, config.train.sample_tokens, temperature=0.8, vocab_size=tokenizer.vocab_size
     )
-    text = tokenizer.decode([*prompt, *tokens])
+    text = tokenizer.decode([*prompt, *tokens]).replace(tokenizer.end_of_text, "\n\n")
     # An untrained model writes control codes, which a terminal would obey.
-    print("Sample:\n" + "".join(c if c.isprintable() or c == "\n" else " " for c in text).strip("\n") + "\n")
+    return "".join(c if c.isprintable() or c == "\n" else " " for c in text).strip()

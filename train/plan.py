@@ -89,9 +89,10 @@ class Plan:
         slowest = max([*loads[:-1], loads[-1] + costs.head_flops(config)])
         speed = FLOPS / (1 + FULL_SPEED_TOKENS / (config.train.micro_batch * config.model.context))
         compute = slowest * config.step_tokens / (parallel.data * parallel.tensor * speed)
-        near, far = (
-            NODE_BANDWIDTH if n <= NODE_GPUS else NETWORK_BANDWIDTH for n in (parallel.tensor, parallel.ranks)
-        )
+        near = NODE_BANDWIDTH if parallel.tensor <= NODE_GPUS else NETWORK_BANDWIDTH
+        # Each GPU has a link to the network, and a data group uses those of all its ranks in a node.
+        links = min(parallel.data, max(1, NODE_GPUS // parallel.tensor))
+        far = NODE_BANDWIDTH if parallel.ranks <= NODE_GPUS else NETWORK_BANDWIDTH * links
         tensor = max(stage.tensor_traffic for stage in self.stages) / near
         return (compute + tensor) / (1 - self.idle) + max(stage.other_traffic for stage in self.stages) / far
 

@@ -26,7 +26,7 @@ def join(device_type: str, timeout: float, store: dist.Store | None = None) -> t
     elif store is not None and sys.platform == "linux":
         options = {"backend": shared_memory.register()}
     os.environ["DS_ACCELERATOR"] = device_type
-    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE", 1))
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE", "1"))
     torch.set_num_threads(
         int(os.environ.get("OMP_NUM_THREADS") or max(1, hardware.core_count() // local_ranks))
     )

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import yaml
 
-from .config import Config, flatten
+from .config import Config, ModelConfig, flatten
 from .files import sync, write_whole
 
 if TYPE_CHECKING:
@@ -42,6 +42,8 @@ class RunFolder:
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Hold the folder for this run. The lock goes with the process, however that ends."""
+        if self.path.is_file():
+            raise ValueError(f"run_dir={self.path} is a file; name a folder")
         ours = (self.config, self.metrics, self.tokenizer, self.checkpoints, self.latest)
         known = self._lock.exists() or any(self.checkpoints.glob("step_*/manifest.json"))
         if not known and (taken := [path for path in ours if path.exists()]):
@@ -105,8 +107,11 @@ class RunFolder:
 
 def check_same_experiment(checkpoint: "Checkpoint", config: Config, data: dict[str, Any]) -> None:
     """Refuse to continue a checkpoint as another experiment, showing the difference."""
-    saved = asdict(Config.parse(checkpoint.manifest["config"])) | {"data": checkpoint.manifest["data"]}
-    before, now = flatten(saved), flatten(asdict(config) | {"data": data})
+    saved = checkpoint.manifest["config"] | {"data": checkpoint.manifest["data"]}
+    before = flatten({"model": asdict(ModelConfig())}) | flatten(
+        saved
+    )  # a newer option counts as its default
+    now = flatten(asdict(config) | {"data": data})
     changed = [
         f"{key} was {before.get(key)} and is {now.get(key)}"
         for key in before | now

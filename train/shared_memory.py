@@ -6,7 +6,7 @@ slots. Every rank adds them in the same order, so all get the same bits.
 """
 
 # Torch calls the collectives by position, and its stubs do not describe subclasses.
-# mypy: disable-error-code="override, call-arg"
+# mypy: disable-error-code="override, call-arg, assignment"
 
 import functools
 import math

@@ -4,8 +4,6 @@ defaults:
   - override /model: gpt2
   - override /data: gpt2_tokens
 
-data:
-  train: ???
 model:
   dropout: 0.0
 parallel: {tensor: 1, data: 8, zero: 1}

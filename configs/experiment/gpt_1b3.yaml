@@ -4,8 +4,6 @@ defaults:
   - override /model: gpt2
   - override /data: gpt2_tokens
 
-data:
-  train: ???
 model: {layers: 24, hidden: 2048, heads: 16, context: 2048, position: rotary, dropout: 0.0}
 parallel: {tensor: 2, pipeline: 2, sequence: true, zero: 1}
 optim: {lr: 2.0e-4, warmup: 375}

@@ -35,6 +35,11 @@ def tokenizer_for(config: DataConfig) -> Tokenizer:
     return load_tokenizer(config.tokenizer or "bytes", config.end_of_text)
 
 
+def knows_tokenizer(config: DataConfig) -> bool:
+    """False for token files that record no tokenizer and have not been given one: their ids are not text."""
+    return _tokenizer_is_known(_train_sources(config), config)
+
+
 class Validation:
     """One pass over some corpora, in order, with the same masks every time and for every seed.
 

@@ -40,6 +40,7 @@ from tests.train.runs import ROOT, assert_same_run, command, results, saved, tra
         ("parallel.pipeline=4", "parallel.pipeline=4 is more than model.layers=3"),
         ("train.device=cuda parallel.data=1200 train.global_batch=1200", "needs 1200 GPUs"),
         ("data.train=missing.txt", "missing.txt"),
+        (f"run_dir={__file__}", "is a file; name a folder"),
         ("model.context=100000", "too short"),
         ("data.train=a(b).txt", "data.train"),
         ("data.train=é.txt", "its own quotes"),
@@ -94,6 +95,11 @@ def test_auto_compiles_long_runs_only_and_only_with_a_compiler(monkeypatch):
     monkeypatch.setenv("PATH", "")
     monkeypatch.delenv("CXX", raising=False)
     assert resolve(compose(long)).train.compile is False
+
+
+def test_a_large_recipe_does_not_fall_back_on_the_default_corpus():
+    with pytest.raises(ValueError, match=r"data\.train has no default in this config"):
+        compose(["experiment=gpt2_124m"])
 
 
 def test_pipeline_stages_count_the_head():
@@ -164,7 +170,7 @@ def test_a_users_own_config_model_and_optimizer(tmp_path, tiny, monkeypatch):
         f"run_dir={tmp_path}/a",
         cwd=folder,
     )
-    assert done.returncode == 0, done.stderr
+    assert (done.returncode, done.stderr) == (0, "")
     monkeypatch.syspath_prepend(folder)
     plugged = "model._target_=mixer.Mixer +model.args.window=4 "
     plugged += "optim._target_=torch.optim.RMSprop +optim.args.alpha=0.95"

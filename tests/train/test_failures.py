@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import os
+import re
 import resource
 import shlex
 import signal
@@ -50,7 +51,7 @@ def test_a_restart_goes_on_from_the_last_checkpoint(tmp_path, tiny, capsys):
     fault = planted(Faulty, fault="kill", rank=1, start=36, marker=tmp_path / "marker")
     settings = f"{fault} parallel.tensor=2 checkpoint.every=1 launch.restarts=1"
     restarted = train(tmp_path / "restarted", tiny, settings)
-    assert "rank 1 was killed by SIGKILL\nRestarting" in capsys.readouterr().err
+    assert re.match("rank 1 was killed by SIGKILL.*\nRestarting", capsys.readouterr().err)
     assert "Resuming from step" in (restarted / "train.log").read_text()
     assert_same_run(results(restarted), results(train(tmp_path / "unbroken", tiny, settings)), tolerance=0)
 
@@ -59,6 +60,7 @@ def train_with_little_room(device, config, rank):
     from megapos.train import loop
 
     if rank == int(os.environ["RANK"]):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # pytest's capture file is beyond the limit
         resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))
     loop.train(device, config)
 

@@ -19,9 +19,7 @@ WIDER = "model.hidden=96 model.context=32"  # heads of 16, the narrowest that Fl
         ("bert-adamw", 2, "pipeline=2"),
     ],
 )
-def test_a_run_begun_on_gpus_and_ended_on_the_cpu_matches_a_plain_loop(
-    tmp_path, tiny, experiment, gpus, ranks
-):
+def test_a_run_moved_from_gpus_to_the_cpu_matches_a_plain_loop(tmp_path, tiny, experiment, gpus, ranks):
     if gpus > torch.cuda.device_count():
         pytest.skip(f"needs {gpus} GPUs")
     settings = f"{WIDER} {EXPERIMENTS[experiment]}"

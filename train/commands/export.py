@@ -2,7 +2,7 @@
 
 import argparse
 
-from .generate import DTYPES
+from ..inference import DTYPES
 
 
 def main(argv: list[str]) -> None:

@@ -19,7 +19,8 @@ def main(argv: list[str]) -> None:
     arguments = parser.parse_intermixed_args(argv)
     if not (0 < arguments.gpus <= 2**20 and arguments.memory > 0):
         raise ValueError("--gpus and --memory must be above 0, and --gpus at most 1,048,576")
-    config = compose(arguments.overrides, arguments.config_dir, arguments.config_name)
+    overrides = ["data.train=null", *arguments.overrides]  # a recipe need not be given its corpus
+    config = compose(overrides, arguments.config_dir, arguments.config_name)
 
     from ..plan import USABLE_MEMORY, Planner
     from ..resolve import resolve_model

@@ -8,6 +8,7 @@ them in one way for all.
 import contextlib
 import io
 import logging
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -58,6 +59,9 @@ class Piece:
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
     logger.setLevel(logging.ERROR)
+    warnings.filterwarnings(
+        "ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning
+    )  # it calls them
     # None of its native operations is used. It would spend seconds probing for them, and on a CPU half a
     # minute compiling one, or crash without a compiler.
     deepspeed.ops.__compatible_ops__ = {}
