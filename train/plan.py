@@ -179,7 +179,7 @@ def _stage_cost(config: Config, parts: dict[str, list[_Parameter]], stage: int, 
         tokens * model.vocab_size // (2 * parallel.tensor),
         CPU_CHUNK if config.train.device == "cpu" else GPU_CHUNK,
     )
-    workspace = block * config.train.recompute + last * logits * width + largest * (FP32 + width)
+    workspace = block * config.train.recompute + last * 2 * logits * width + largest * (FP32 + width)
     if zero == 3:
         workspace += 2 * FP32 * max(largest, sum(parameter.elements for parameter in parts["block"]))
 

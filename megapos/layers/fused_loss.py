@@ -28,30 +28,29 @@ NARROW_SUMS = 8  # this many products summed in bf16 have twice the rounding err
 FP16_GAIN = 16.0  # lifts probabilities of 1 / V clear of fp16's subnormal numbers
 
 
-def _exponentiate_through(exact: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
-    """`exponentiate_` by way of an fp32 copy. It copies nothing if that is `logits` itself."""
-    peak, total = exponentiate_(exact.copy_(logits))
-    logits.copy_(exact)
-    return peak, total
-
-
-def _exponentiate_by_blocks(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """A few rows at a time, which bounds the fp32 copy and keeps it in the cache."""
+def _exponentiate_by_blocks(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """In place, through fp32 copies of a few rows at a time, which stay in the cache."""
     elements = CACHED * torch.get_num_threads() if logits.is_cpu else GPU_CHUNK // 8
     blocks = logits.split(max(1, elements // logits.shape[1]))
     scratch = torch.empty_like(blocks[0], dtype=torch.float32) if logits.element_size() < 4 else None
-    results = [_exponentiate_through(b if scratch is None else scratch[: len(b)], b) for b in blocks]
-    return torch.cat([peak for peak, _ in results]), torch.cat([total for _, total in results])
+    results = []
+    for block in blocks:
+        exact = block if scratch is None else scratch[: len(block)].copy_(block)
+        results.append(exponentiate_(exact))
+        block.copy_(exact)
+    return logits, torch.cat([peak for peak, _ in results]), torch.cat([total for _, total in results])
 
 
 @functools.cache
-def _exponentiate_compiled() -> Callable[[Tensor], tuple[Tensor, Tensor]]:
-    return torch.compile(
-        lambda logits: _exponentiate_through(
-            torch.empty_like(logits, dtype=at_least_fp32(logits.dtype)), logits
-        ),
-        dynamic=True,
-    )
+def _exponentiate_compiled() -> Callable[[Tensor], tuple[Tensor, Tensor, Tensor]]:
+    """Into a second buffer: torch 2.11 compiles the in-place form wrongly."""
+
+    def exponentiate(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        exact = logits.to(at_least_fp32(logits.dtype), copy=True)
+        peak, total = exponentiate_(exact)
+        return exact.to(logits.dtype), peak, total
+
+    return torch.compile(exponentiate, dynamic=True)
 
 
 class _ProductSum:
@@ -68,10 +67,8 @@ class _ProductSum:
     def add(self, left: Tensor, right: Tensor) -> None:
         exact = at_least_fp32(left.dtype)
         if left.dtype != exact and not left.is_cpu:
-            if self._recent is None:
-                self._recent = torch.mm(left, right, out_dtype=exact)
-            else:
-                torch.addmm(self._recent, left, right, out_dtype=exact, out=self._recent)
+            product = torch.mm(left, right, out_dtype=exact)
+            self._recent = product if self._recent is None else self._recent.add_(product)
         elif self._recent is None:
             self._recent = left @ right
         elif left.dtype == exact or self._count % NARROW_SUMS:
@@ -130,7 +127,7 @@ def _sweep(
         logits[:, width:] = -torch.inf
         picked = logits[on_targets].where(owned[chunk], 0).to(exact)
         summed = logits[:, :width].sum(1, dtype=exact) if smoothing else picked
-        peak, total = (_exponentiate_compiled() if compiled else _exponentiate_by_blocks)(logits)
+        logits, peak, total = (_exponentiate_compiled() if compiled else _exponentiate_by_blocks)(logits)
         losses[chunk], scale = loss.combine(peak, total, picked, summed)
         if not any(needs):
             continue
