@@ -37,6 +37,8 @@ def _explain(error: BaseException) -> str:
             f"cannot read the override {error.override}; write key=value, and give a value with brackets, "
             "commas or other signs its own quotes, as in \"data.train='my (new) text.txt'\""
         )
+    if "@experiment." in text or "Key 'experiment' not in" in text:
+        return "an experiment's file must start with the line `# @package _global_`, with nothing above it"
     cause = error if isinstance(error, OmegaConfBaseException) else error.__cause__
     if isinstance(cause, OmegaConfBaseException):
         override = re.search(r"Could not override '([^']+)'", text)

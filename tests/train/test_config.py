@@ -102,6 +102,18 @@ def test_a_large_recipe_does_not_fall_back_on_the_default_corpus():
         compose(["experiment=gpt2_124m"])
 
 
+@pytest.mark.parametrize(
+    "body", ["train: {steps: 7}", "defaults: [override /optim: muon]\ntrain: {steps: 7}"]
+)
+def test_an_experiment_file_outside_the_package_needs_its_first_line(tmp_path, body):
+    (path := tmp_path / "experiment/mine.yaml").parent.mkdir()
+    path.write_text(f"# @package _global_\n{body}")
+    assert compose(["experiment=mine"], str(tmp_path)).train.steps == 7
+    path.write_text(f"---\n# @package _global_\n{body}")
+    with pytest.raises(ValueError, match="must start with the line"):
+        compose(["experiment=mine"], str(tmp_path))
+
+
 def test_pipeline_stages_count_the_head():
     config = resolve(
         compose(["model=gpt2", "model.vocab_size=50257", "parallel.pipeline=4", "train.device=cpu"])

@@ -45,7 +45,7 @@ def main(argv: list[str]) -> None:
         if validation:
             at = np.interp([line["step"] for line in validation], steps, places)
             dots, color = [line["val_loss"] for line in validation], curves[-1].get_color()
-            axes.plot(at, dots, "o", color=color, markersize=3 + 2 * width, markeredgecolor="white", zorder=3)
+            axes.plot(at, dots, "o", color=color, markersize=3 + 2 * width, markeredgewidth=0, zorder=3)
     axes.set(xlabel=title, ylabel="loss (lines: training, dots: validation)")
     axes.grid(alpha=0.3)
     axes.spines[["top", "right"]].set_visible(False)
