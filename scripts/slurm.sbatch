@@ -17,7 +17,7 @@ export MASTER_ADDR MASTER_PORT=$((20000 + SLURM_JOB_ID % 10000))
 export OMP_NUM_THREADS=${SLURM_CPUS_PER_TASK:-1}
 
 # A requeued job keeps its id, and so its run folder, which must be on storage that all nodes share.
-srun --kill-on-bad-exit bash -c '
+srun --wait=60 bash -c '
   export RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID WORLD_SIZE=$SLURM_NTASKS
   exec python -m megapos.train "$@"' rank "run_dir=runs/slurm-$SLURM_JOB_ID" "$@"
 status=$?

@@ -10,6 +10,7 @@ model:
   hidden: 96
   heads: 3
   mlp_hidden: 192
+  activation: relu2  # about as good as SwiGLU, and quicker without compiling
   context: 64
   position_base: 30.0  # wavelengths to suit the short context
   init_std: 0.05

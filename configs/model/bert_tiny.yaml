@@ -1,5 +1,6 @@
-# Pre-norm and rotary positions, with which a model this small starts to learn within a minute.
+# BERT's design at a size for a CPU. Sinusoids give it a sense of position sooner than a learned table does.
 kind: bert
-position: rotary
+layers: 2
+post_norm: true
 token_types: 2
 init_std: 0.06

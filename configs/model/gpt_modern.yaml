@@ -6,7 +6,7 @@ context: 1024
 position: rotary
 norm: rms
 qk_norm: true
-activation: relu2
+activation: swiglu
 bias: false
 tied: false
 embedding_std: 0.2

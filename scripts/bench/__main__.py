@@ -16,6 +16,7 @@ WORKLOADS: dict[str, Callable[[Setup], None]] = {
     **{name: lambda setup, c=contest: steps.contest(setup, *c) for name, contest in steps.CONTESTS.items()},
     "speedrun": speedrun.benchmark,
     "layouts": layouts.memory,
+    "scaling": layouts.scaling,
     "checkpoint": layouts.checkpoint,
     "twins": twins.benchmark,
 }

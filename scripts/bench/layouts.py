@@ -3,7 +3,7 @@
 import shutil
 import tempfile
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 
 import torch
@@ -56,6 +56,19 @@ def memory(setup: Setup) -> None:
             if setup.has_ranks(2 if "parallel" in layout else 1)
         }
         compare(setup, f"layouts {title}", contestants)
+
+
+def scaling(setup: Setup) -> None:
+    usual = "model.layers=2 model.hidden=256 model.heads=4 model.context=128 model.vocab_size=5000"
+    usual += " train.global_batch=8"
+    larger = ["train.global_batch=80", "model.layers=20", "model.vocab_size=50000", "model.context=1280"]
+    contestants = {
+        change or "the usual size": lambda change=change: replace(_run(setup, f"{usual} {change}"), checks=())
+        for change in ["", *larger]
+    }
+    compare(setup, "a step at ten times the size", contestants)
+    first_step = {"megapos train": lambda: Result(train(setup, f"{RUN} train.steps=1".split())[1])}
+    compare(setup, "the whole process for one step, one validation batch and one save", first_step)
 
 
 def _save_and_load(device: torch.device, config: Config) -> str:
