@@ -87,6 +87,10 @@ class VocabParallelEmbedding(GroupModule):
 
     def forward(self, ids: Tensor) -> Tensor:
         require_indices(ids, self.num_embeddings, "token id")
+        if len(self.rows) == self.num_embeddings and self.max_norm is None:
+            return reduce_from_group(
+                F.embedding(ids, self.weight, self.padding_idx, sparse=self.sparse), self.group
+            )
         local = ids - self.rows.start
         foreign = (local < 0) | (local >= len(self.rows))
         local = local.masked_fill(foreign, 0)
@@ -97,9 +101,7 @@ class VocabParallelEmbedding(GroupModule):
         vectors = F.embedding(
             local, weight, self.local_padding_idx, sparse=self.sparse and len(self.rows) > 0
         )
-        if len(self.rows) < self.num_embeddings:
-            vectors = vectors.masked_fill(foreign.unsqueeze(-1), 0)
-        return reduce_from_group(vectors, self.group)
+        return reduce_from_group(vectors.masked_fill(foreign.unsqueeze(-1), 0), self.group)
 
     @torch.no_grad()
     def _renormalize(self, local: Tensor, foreign: Tensor, max_norm: float) -> None:

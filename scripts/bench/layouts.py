@@ -28,6 +28,9 @@ GROUPS = {
         "parallel.data=2 parallel.zero=1",
         "parallel.data=2 parallel.zero=2",
         "parallel.data=2 parallel.zero=3",
+        "parallel.data=4 parallel.zero=1",
+        "parallel.data=4 parallel.zero=2",
+        "parallel.data=4 parallel.zero=3",
     ),
     "where activations dominate: 6M parameters, 16,384 tokens in one pass": (
         "model.layers=8 model.hidden=256 model.heads=4 model.context=128 "
@@ -53,7 +56,7 @@ def memory(setup: Setup) -> None:
         contestants = {
             name: partial(_run, setup, f"{model} {layout}")
             for name, layout in names.items()
-            if setup.has_ranks(2 if "parallel" in layout else 1)
+            if setup.has_ranks(compose(f"{RUN} {layout}".split()).parallel.ranks)
         }
         compare(setup, f"layouts {title}", contestants)
 

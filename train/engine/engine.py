@@ -17,6 +17,7 @@ from megapos.optim.schedule import rate_factor
 from megapos.parallel.grid import Grid
 from megapos.parallel.shard import named_shards
 
+from .. import hardware
 from .. import model as models
 from ..config import Config
 from . import state, zero
@@ -38,6 +39,8 @@ class Engine:
         self, config: Config, grid: Grid, device: torch.device, weights: Mapping[str, Any] | None = None
     ) -> None:
         self.config, self.grid, self.device = config, grid, device
+        if config.parallel.zero:  # its large buffers fit no freed gap, so a heap would eat its savings
+            hardware.return_freed_memory()
         self.model = model = models.construct(config, grid.tensor)
         tied, shards = models.tied_names(model), named_shards(model)
         self.parameter_count = sum(math.prod(shards[name].shape) for name in shards.keys() - tied)

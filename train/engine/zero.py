@@ -121,6 +121,7 @@ def start(
         zero._get_norm_groups = lambda: [torch.zeros(())]
     elif engine.zero_optimization_stage():
         zero.single_partition_of_fp32_groups[0].data = zero.parallel_partitioned_bit16_groups[0][rank]
+        zero._link_all_hp_params()  # or its views would keep the old copy alive
     return engine
 
 
