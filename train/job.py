@@ -61,9 +61,8 @@ def join_job(config: Config, stated: Collection[str] = (), command: Sequence[str
                 fail(rank.describe_failure(error))
             if index == 0:
                 conclude(config, outcome, command)
-            dist.all_reduce(
-                torch.zeros(())
-            )  # the launcher would end rank 0 when another exits with a signal's code
+            # Wait for rank 0, which the launcher would end once another rank exits with a signal's code.
+            dist.all_reduce(torch.zeros(()))
     dist.destroy_process_group()
     return _result(outcome)
 

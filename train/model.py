@@ -46,10 +46,9 @@ def keep_own_stage(model: nn.Module, config: Config, grid: Grid) -> None:
         model.pooler.requires_grad_(False)  # no loss reaches it, and weight decay would erase it
     if isinstance(model, Transformer):
         stage, last = grid.stage_index, grid.stage_count - 1
-        # The lookup's few rows are then added to the head's gradient, with no table of zeros in between.
-        model.embeddings.tokens.sparse = (
-            config.model.tied and not last and config.train.device == "cpu" and config.model._target_ is None
-        )
+        # The lookup's few rows can be added to the head's gradient, with no table of zeros in between.
+        meets_head = config.model.tied and grid.stage_count == 1 and config.model._target_ is None
+        model.embeddings.tokens.sparse = meets_head and config.train.device == "cpu"
         model.keep_stage(stage_layers(config)[stage], first=stage == 0, last=stage == last)
 
 

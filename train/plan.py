@@ -225,7 +225,6 @@ def _block_activations(config: Config, width: int) -> float:
     changed = (model.position == "rotary" or model.qk_norm) * (queries + keys)
     inner = 2 * queries + 2 * keys + changed + (4 if model.activation == "swiglu" else 2) * model.mlp_hidden
     if config.train.device == "cpu" and config.train.precision == "bf16" and model.context <= SHORT:
-        inner += model.heads * model.context + 2 * (
-            queries - keys
-        )  # the attention weights, and K and V repeated
+        # The attention weights, and grouped keys and values repeated for each head.
+        inner += model.heads * model.context + 2 * (queries - keys)
     return on_stream / (parallel.tensor if parallel.sequence else 1) + inner * width / parallel.tensor

@@ -108,16 +108,13 @@ class RunFolder:
 def check_same_experiment(checkpoint: "Checkpoint", config: Config, data: dict[str, Any]) -> None:
     """Refuse to continue a checkpoint as another experiment, showing the difference."""
     saved = checkpoint.manifest["config"] | {"data": checkpoint.manifest["data"]}
-    before = flatten({"model": asdict(ModelConfig())}) | flatten(
-        saved
-    )  # a newer option counts as its default
+    defaults = flatten({"model": asdict(ModelConfig())})  # for options that are newer than the checkpoint
+    before = defaults | flatten(saved)
     now = flatten(asdict(config) | {"data": data})
     changed = [
         f"{key} was {before.get(key)} and is {now.get(key)}"
         for key in before | now
-        if key.startswith((*DEFINING, "data."))
-        and key != "model.init_from"
-        and before.get(key) != now.get(key)
+        if key.startswith((*DEFINING, "data.")) and before.get(key) != now.get(key)
     ]
     if changed:
         raise ValueError(

@@ -60,3 +60,24 @@ def test_loss_gradients_and_logits_match_with_dropout_on(ranks, name, size, sequ
 @pytest.mark.parametrize(("name", "sequence"), [("gpt", False), ("modern", True)])
 def test_blocks_compile_without_graph_breaks(ranks, name, sequence):
     ranks(2, lambda group: assert_same_as_one_process(group, SHAPES[name], True, sequence_parallel=sequence))
+
+
+def head_outputs(group, training, seed):
+    """What each of this rank's heads gives when all heads have the same weights."""
+    model = GPT(Architecture(vocab_size=37, layers=1, hidden=8, heads=4, attention_dropout=0.5), group=group)
+    state = full_state_dict(model)
+    state["blocks.0.attention.qkv.weight"] = torch.randn(3, 1, 2, 8).expand(3, 4, 2, 8).reshape(24, 8)
+    load_full_state_dict(model, state)
+    seen = []
+    model.blocks["0"].attention.output.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs))
+    model.train(training)(torch.arange(30).view(1, 30), seed=seed)
+    return [tuple(head.flatten().tolist()) for head in seen[0].split(2, -1)]
+
+
+def test_attention_dropout_differs_between_heads_and_ranks_and_repeats_for_a_seed(ranks):
+    def heads(training, seed):
+        return [head for own in ranks(2, head_outputs, training, seed) for head in own]
+
+    assert len(set(heads(False, 1))) == 1
+    assert heads(True, 1) == heads(True, 1)
+    assert len({*heads(True, 1), *heads(True, 2)}) == 8

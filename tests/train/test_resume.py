@@ -81,6 +81,8 @@ def test_weights_loaded_in_bf16_under_zero_survive_a_step_at_rate_zero(tmp_path,
     shutil.rmtree(source)
     train(run, tiny, f"model.init_from={source} optim.lr=0 train.steps=2 train.seed=1")
     assert [step for step, _ in metrics(run)] == [1, 2]
+    with pytest.raises(ValueError, match=r"model\.init_from was .* and is elsewhere"):
+        train(run, tiny, "model.init_from=elsewhere train.steps=3 train.seed=1")
 
 
 def test_a_finished_run_is_left_alone_and_another_experiment_is_refused(tmp_path, tiny, capsys):

@@ -75,9 +75,7 @@ class Engine:
                 self._engine = zero.start(Pipeline(self._stage, self._tied), self.update, options, None)
         else:
             self._engine = zero.start(self._stage, self.update, options, grid)
-        if (
-            not config.parallel.zero
-        ):  # it would copy all gradients twice, even on one rank; `Update` sums them
+        if not config.parallel.zero:  # it would copy all gradients twice, so `Update` sums them instead
             self._engine.enable_backward_allreduce = self._engine.pipeline_enable_backward_allreduce = False
 
         self.pieces = zero.find_pieces(self._engine, parameters, shards, copies)

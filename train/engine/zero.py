@@ -59,9 +59,7 @@ class Piece:
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
     logger.setLevel(logging.ERROR)
-    warnings.filterwarnings(
-        "ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning
-    )  # it calls them
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     # None of its native operations is used. It would spend seconds probing for them, and on a CPU half a
     # minute compiling one, or crash without a compiler.
     deepspeed.ops.__compatible_ops__ = {}
