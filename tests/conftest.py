@@ -3,6 +3,7 @@ import functools
 import pytest
 import torch
 from hypothesis import settings
+from megapos.train.hardware import can_compile
 
 from tests.ranks import Ranks
 
@@ -36,5 +37,7 @@ def _hub_problem():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("inductor") and not can_compile("cpu"):
+        pytest.skip("needs a C++ compiler, and an install path with no space")
     if item.get_closest_marker("hub") and _hub_problem():
         pytest.skip(_hub_problem())

@@ -49,6 +49,8 @@ def fast_precision(device: str) -> str:
 
 def can_compile(device: str) -> bool:
     """Inductor builds CPU kernels with a C++ compiler, and Triton builds its launchers with a C compiler."""
+    if device == "cpu" and " " in torch.__file__:  # it does not quote torch's folder for the linker
+        return False
     compiler = os.environ.get("CXX", "g++") if device == "cpu" else os.environ.get("CC", "gcc")
     return shutil.which(compiler) is not None and Path(sysconfig.get_path("include"), "Python.h").exists()
 

@@ -131,7 +131,10 @@ def resolve_batch(config: Config) -> None:
 def _resolve_compile(config: Config) -> None:
     train = config.train
     if train.compile is True and not hardware.can_compile(train.device):
-        raise ValueError("train.compile=true needs gcc, g++ and Python's headers; install them or use auto")
+        raise ValueError(
+            "train.compile=true needs gcc, g++, Python's headers and, on CPU, an install path with no space; "
+            "use train.compile=auto"
+        )
     if train.compile == "auto":
         workers = hardware.core_count() if train.device == "cpu" else config.parallel.ranks
         flops = costs.token_flops(config) * config.step_tokens * train.steps / workers

@@ -14,10 +14,17 @@ from megapos.layers.init import derive_seed
 _MULTIPLIERS = (0x85EBCA6B - 2**32, 0xC2B2AE35 - 2**32, 0x9E3779B1 - 2**32)
 
 
+def _times(values: Tensor, multiplier: int) -> Tensor:
+    """A product that wraps around. Compiled for a CPU it becomes C++, where an int32 must not overflow."""
+    if torch.compiler.is_compiling() and values.is_cpu:
+        return (values.long() * multiplier).int()
+    return values * multiplier
+
+
 def _scramble(values: Tensor) -> Tensor:
     """A bijection of int32 in which every bit of the result depends on every bit of the input."""
     for multiplier in _MULTIPLIERS:
-        values = (values ^ ((values >> 16) & 0xFFFF)) * multiplier
+        values = _times(values ^ ((values >> 16) & 0xFFFF), multiplier)
     return values ^ ((values >> 16) & 0xFFFF)
 
 
@@ -44,6 +51,6 @@ def keyed_dropout(x: Tensor, keys: Tensor | None, rate: float) -> Tensor:
         return x
     columns = _scramble(torch.arange(1, x.shape[-1] + 1, dtype=torch.int32, device=x.device))
     # Both halves are well mixed already, and only the high bits decide, so a short hash will do.
-    bits = (keys[:, None] ^ columns).mul_(_MULTIPLIERS[0])
-    bits = bits.bitwise_xor_(bits >> 15).mul_(_MULTIPLIERS[1])
+    bits = _times(keys[:, None] ^ columns, _MULTIPLIERS[0])
+    bits = _times(bits.bitwise_xor_(bits >> 15), _MULTIPLIERS[1])
     return x.where(bits >= int(rate * 2**32) - 2**31, 0) * (1 / (1 - rate))

@@ -41,6 +41,7 @@ def test_a_sample_drops_the_same_units_in_any_batch():
     assert torch.equal(kept(0.5, first_sample=8)[: SIDE // 2], kept(0.5)[SIDE // 2 :])
 
 
+@pytest.mark.inductor
 def test_inductor_drops_the_same_units_and_scales_the_rest():
     x, keys = torch.randn(64, 100, requires_grad=True), token_keys(0, 0, 4, 16, torch.device("cpu"))
     factors = keyed_dropout(torch.ones_like(x), keys, 0.2)

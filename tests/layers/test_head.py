@@ -103,6 +103,7 @@ def test_a_bf16_head_returns_an_fp32_loss_and_bf16_gradients(group):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-6), (torch.bfloat16, 2**-7)])
+@pytest.mark.inductor
 def test_the_compiled_pass_over_the_logits_equals_dense(dtype, tolerance):
     head, dense = (module.to(dtype) for module in heads(None, 101, 16, compiled=True))
     hidden, target = torch.randn(99, 16).to(dtype), torch.randint(101, (99,))

@@ -55,7 +55,7 @@ def test_outputs_may_be_changed_in_place(group, sliced):
         assert_same_pass(sharded, dense, (2, 4, 5), lambda x: own(x, group if sliced else None, -2))
 
 
-@pytest.mark.parametrize("backend", [None, "aot_eager", "inductor"])
+@pytest.mark.parametrize("backend", [None, "aot_eager", pytest.param("inductor", marks=pytest.mark.inductor)])
 @on_ranks(2)
 def test_sequence_parallelism_equals_dense_and_keeps_only_the_slice(group, backend):
     sharded, dense = pair(group, inner=6, sequence_parallel=True)

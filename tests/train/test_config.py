@@ -40,7 +40,7 @@ from tests.train.runs import ROOT, assert_same_run, command, results, saved, tra
         ("parallel.pipeline=4", "parallel.pipeline=4 is more than model.layers=3"),
         ("train.device=cuda parallel.data=1200 train.global_batch=1200", "needs 1200 GPUs"),
         ("data.train=missing.txt", "missing.txt"),
-        (f"run_dir={__file__}", "is a file; name a folder"),
+        ("run_dir=/etc/hosts", "is a file; name a folder"),
         ("model.context=100000", "too short"),
         ("data.train=a(b).txt", "data.train"),
         ("data.train=é.txt", "its own quotes"),

@@ -59,9 +59,14 @@ def test_a_restart_goes_on_from_the_last_checkpoint(tmp_path, tiny, capsys):
 def train_with_little_room(device, config, rank):
     from megapos.train import loop
 
-    if rank == int(os.environ["RANK"]):
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # pytest's capture file is beyond the limit
-        resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))
+    write = loop.Saver._write
+
+    def write_without_room(*arguments):
+        if rank == int(os.environ["RANK"]):
+            resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))
+        write(*arguments)
+
+    loop.Saver._write = write_without_room
     loop.train(device, config)
 
 

@@ -50,6 +50,7 @@ def test_two_nodes_agree_on_one_folder_though_one_starts_late(tmp_path, tiny):
 
 def test_the_deepspeed_launcher(tmp_path, tiny):
     launcher = [
+        sys.executable,
         BIN / "deepspeed",
         "--num_accelerators=2",
         f"--master_port={free_port()}",

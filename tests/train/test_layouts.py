@@ -40,6 +40,7 @@ def test_fp32_matches_a_plain_loop(tmp_path, tiny, experiment, ranks):
     assert_same_run(results(train(tmp_path, tiny, f"{EXPERIMENTS[experiment]} {layout(ranks)}")), expected)
 
 
+@pytest.mark.inductor
 def test_compiled_blocks_match_a_plain_loop(tmp_path, tiny):
     run = train(tmp_path, tiny, layout("tensor=2 sequence=true compile=true"))
     assert_same_run(results(run), plain_loop(tiny))

@@ -94,7 +94,7 @@ def test_generate_prints_the_same_text_once_on_any_layout(command, gpt_run):
 def test_generate_fills_a_berts_masks(command, bert_run):
     best = load_pretrained(bert_run)(torch.tensor([[116, 257, 101]]))[0, 1].argmax()
     text, guesses = command("generate", bert_run, "--prompt", "t[MASK]e", "--top-k", 2).splitlines()
-    assert (text, guesses.count("%")) == (f"t{chr(best)}e", 2)
+    assert (text, guesses.count("%")) == ((b"t%ce" % best).decode(errors="replace"), 2)
     with pytest.raises(SystemExit, match="--prompt needs a mask"):
         command("generate", bert_run, "--prompt", "the")
 
