@@ -55,13 +55,15 @@ def kill_once(folder: Path, draw: random.Random) -> bool:
     return any(folder.glob("checkpoints/.*.partial"))
 
 
-def finish(folder: Path) -> tuple[dict[str, str], list[tuple[int, float]]]:
-    """The checksums of the last checkpoint's files, and the losses."""
+def finish(folder: Path) -> tuple[dict[str, bytes], list[tuple[int, float]]]:
+    """The bytes of the last weights and optimizer state, and the losses."""
     if start(folder).wait():
         sys.exit(f"the run in {folder} failed")
     lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
     losses = [(line["step"], line.get("loss", line.get("val_loss"))) for line in lines]
-    return newest_checkpoint(folder)[0].manifest["files"], losses
+    checkpoint, _ = newest_checkpoint(folder)  # by tensor, since which file holds one may differ
+    tensors = checkpoint.tensors("model") | checkpoint.tensors("optimizer")
+    return {name: tensor[...].numpy().tobytes() for name, tensor in tensors.items()}, losses
 
 
 def main() -> None:
@@ -75,8 +77,11 @@ def main() -> None:
         for done in range(0, arguments.kills, KILLS_A_RUN):
             folder = Path(scratch, f"run{done}")
             in_saves += sum(kill_once(folder, draw) for _ in range(min(KILLS_A_RUN, arguments.kills - done)))
-            if finish(folder) != expected:
-                sys.exit(f"a killed run differs from the unbroken one, with --seed {arguments.seed}")
+            for what, found, wanted in zip(("tensors", "losses"), finish(folder), expected, strict=True):
+                if found != wanted:
+                    sys.exit(
+                        f"a killed run's {what} differ from the unbroken one's (--seed {arguments.seed})"
+                    )
     print(f"{arguments.kills} kills, {in_saves} in a save: every run ended bit-equal to the unbroken one")
 
 
