@@ -1,6 +1,6 @@
 """Kills runs at random moments, and checks that each ends with the weights of an unbroken one.
 
-A checkpoint is saved in every step, so most kills land in a save. A kill takes the whole job, the parent
+A checkpoint is saved in every step, so some kills land in a save. A kill takes the whole job, the parent
 alone or one rank. Exits with 1 unless every run's weights and losses are bit-equal to the unbroken run's.
 """
 
