@@ -1,4 +1,4 @@
-# Every key, with its default and its meaning, is in the schema: train/config.py.
+# Every key, with its default and its meaning, is in the schema: train/settings/config.py.
 defaults:
   - megapos_schema
   - model: gpt_tiny

@@ -3,7 +3,7 @@ import functools
 import pytest
 import torch
 from hypothesis import settings
-from megapos.train.hardware import can_compile
+from megapos.train.settings.hardware import can_compile
 
 from tests.ranks import Ranks
 

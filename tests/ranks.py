@@ -8,7 +8,7 @@ from multiprocessing.connection import wait
 
 import cloudpickle
 import pytest
-from megapos.train import forks
+from megapos.train.launch import forks
 
 TIMEOUT = 240
 

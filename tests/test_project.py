@@ -8,7 +8,7 @@ import sysconfig
 import zipfile
 from dataclasses import asdict
 
-from megapos.train.config import Config, flatten
+from megapos.train.settings.config import Config, flatten
 
 from tests.train.runs import ROOT, command
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from megapos.train import hardware
+from megapos.train.settings import hardware
 
 from . import head, layouts, speedrun, steps, twins
 from .harness import Setup

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.multiprocessing
-from megapos.train import hardware
-from megapos.train.run_folder import RunFolder
+from megapos.train.settings import hardware
+from megapos.train.storage.run_folder import RunFolder
 
 
 @dataclass(frozen=True)

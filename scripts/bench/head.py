@@ -7,7 +7,7 @@ from functools import partial
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from megapos.train import hardware
+from megapos.train.settings import hardware
 from torch import Tensor
 
 from megapos import VocabParallelHead

@@ -8,12 +8,12 @@ from functools import partial
 
 import torch
 import torch.distributed as dist
-from megapos.train import hardware
-from megapos.train.compose import compose
-from megapos.train.config import Config
-from megapos.train.launch import launch
-from megapos.train.resolve import open_data, resolve
-from megapos.train.run_folder import RunFolder
+from megapos.train.launch.agent import launch
+from megapos.train.run.resolve import open_data, resolve
+from megapos.train.settings import hardware
+from megapos.train.settings.compose import compose
+from megapos.train.settings.config import Config
+from megapos.train.storage.run_folder import RunFolder
 
 from .harness import Result, Setup, compare, held_memory, now, train
 
@@ -75,8 +75,8 @@ def scaling(setup: Setup) -> None:
 
 
 def _save_and_load(device: torch.device, config: Config) -> str:
-    from megapos.train.loop import shared_damage, start_engine
-    from megapos.train.saver import Saver
+    from megapos.train.run.loop import shared_damage, start_engine
+    from megapos.train.storage.saver import Saver
 
     run, engine = RunFolder(str(config.run_dir)), start_engine(config, device)
     engine.train_step(1, [open_data(config)[1].train_batch(0, 1).map(lambda tensor: tensor.to(device))])

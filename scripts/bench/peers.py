@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from megapos.train.config import Config
+from megapos.train.settings.config import Config
 from torch import Tensor
 
 from megapos.checkpoint import newest_checkpoint

@@ -6,7 +6,7 @@ import sys
 import time
 from pathlib import Path
 
-from megapos.train.compose import quoted
+from megapos.train.settings.compose import quoted
 
 from .harness import Result, Setup, compare, train
 

@@ -10,10 +10,11 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from megapos.train import cli, costs, hardware
-from megapos.train.compose import compose
-from megapos.train.forks import tuned_allocator
-from megapos.train.resolve import open_data, resolve
+from megapos.train import cli
+from megapos.train.launch.forks import tuned_allocator
+from megapos.train.run.resolve import open_data, resolve
+from megapos.train.settings import costs, hardware
+from megapos.train.settings.compose import compose
 
 from megapos.data.batch import IGNORE, Batch
 from megapos.data.indexed import write_index

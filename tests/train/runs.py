@@ -8,10 +8,10 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from megapos.train.compose import compose, quoted, stated_keys
-from megapos.train.job import run_job
-from megapos.train.model import construct
-from megapos.train.resolve import open_data, resolve
+from megapos.train.engine.model import construct
+from megapos.train.run.job import run_job
+from megapos.train.run.resolve import open_data, resolve
+from megapos.train.settings.compose import compose, quoted, stated_keys
 from safetensors.torch import load_file
 
 from megapos.layers.init import reset_by_name

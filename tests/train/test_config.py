@@ -7,9 +7,10 @@ import torch
 import yaml
 from hypothesis import given
 from hypothesis import strategies as st
-from megapos.train import cli, costs, hardware
-from megapos.train.compose import compose, quoted
-from megapos.train.resolve import resolve
+from megapos.train import cli
+from megapos.train.run.resolve import resolve
+from megapos.train.settings import costs, hardware
+from megapos.train.settings.compose import compose, quoted
 from omegaconf import OmegaConf
 
 from tests.train.runs import ROOT, assert_same_run, command, results, saved, train, values
@@ -156,7 +157,7 @@ def test_every_recipe_composes_and_runs_shrunk(tmp_path, tiny, name):
     [("gpt2", 50257, 124_439_808), ("gpt2_medium", 50257, 354_823_168), ("bert_base", 30522, 110_104_890)],
 )
 def test_presets_have_the_published_sizes(name, vocabulary, count):
-    from megapos.train.model import construct
+    from megapos.train.engine.model import construct
 
     model = construct(resolve(compose([f"model={name}", f"model.vocab_size={vocabulary}"])), None)
     assert sum(parameter.numel() for parameter in model.parameters()) == count

@@ -12,9 +12,9 @@ import time
 
 import psutil
 import pytest
-from megapos.train.compose import compose
-from megapos.train.launch import launch
-from megapos.train.resolve import resolve
+from megapos.train.launch.agent import launch
+from megapos.train.run.resolve import resolve
+from megapos.train.settings.compose import compose
 
 from tests.train.faults import Faulty, planted
 from tests.train.runs import MEGAPOS, ROOT, assert_same_run, command, metrics, results, train
@@ -57,7 +57,7 @@ def test_a_restart_goes_on_from_the_last_checkpoint(tmp_path, tiny, capsys):
 
 
 def train_with_little_room(device, config, rank):
-    from megapos.train import loop
+    from megapos.train.run import loop
 
     write = loop.Saver._write
 

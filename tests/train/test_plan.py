@@ -6,10 +6,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from megapos.train import cli
-from megapos.train.compose import compose
-from megapos.train.launch import launch
-from megapos.train.plan import Planner
-from megapos.train.resolve import open_data, resolve
+from megapos.train.launch.agent import launch
+from megapos.train.run.resolve import open_data, resolve
+from megapos.train.settings.compose import compose
+from megapos.train.tools.plan import Planner
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -43,7 +43,7 @@ class Traffic(TorchDispatchMode):
 def measure(device, config):
     import deepspeed
     from megapos.train.engine.zero import storage
-    from megapos.train.loop import start_engine
+    from megapos.train.run.loop import start_engine
 
     # The shared-memory group does not go through torch's dispatcher, so gloo stands in for it.
     dist.new_subgroups_by_enumeration = partial(dist.new_subgroups_by_enumeration, backend="gloo")

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import pytest
 from megapos.train import cli
-from megapos.train.compare import labels, runs_in
+from megapos.train.tools.compare import labels, runs_in
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.train.runs import MEGAPOS, command, metrics, train, values

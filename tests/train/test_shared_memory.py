@@ -5,8 +5,8 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
-from megapos.train.launch import launch
-from megapos.train.shared_memory import SLOT_BYTES, SharedMemoryGroup
+from megapos.train.launch.agent import launch
+from megapos.train.launch.shared_memory import SLOT_BYTES, SharedMemoryGroup
 
 from megapos.parallel import collectives
 

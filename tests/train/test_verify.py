@@ -3,9 +3,9 @@
 import pytest
 import torch.distributed as dist
 from megapos.train import cli
-from megapos.train.compose import compose
-from megapos.train.launch import launch
-from megapos.train.resolve import resolve
+from megapos.train.launch.agent import launch
+from megapos.train.run.resolve import resolve
+from megapos.train.settings.compose import compose
 
 from tests.train.faults import Faulty, planted
 from tests.train.runs import MUON, layout
@@ -25,7 +25,7 @@ def test_a_planted_fault_is_named(tiny):
 
 def drifted_replicas(device, config, folder, overwrite):
     from megapos.train.engine.engine import Engine
-    from megapos.train.verify import _trial
+    from megapos.train.tools.verify import _trial
 
     if not overwrite:
         Engine._overwrite_copies = lambda self: None

@@ -8,7 +8,7 @@ import math
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from ..inference import choose_tokenizer, model_parser, positive, run_model
+from ..tools.inference import choose_tokenizer, model_parser, positive, run_model
 
 if TYPE_CHECKING:
     from megapos.data.config import DataConfig

@@ -2,7 +2,7 @@
 
 import argparse
 
-from ..inference import DTYPES
+from ..tools.inference import DTYPES
 
 
 def main(argv: list[str]) -> None:

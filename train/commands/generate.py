@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from typing import TYPE_CHECKING
 
-from ..inference import choose_tokenizer, model_parser, run_model
+from ..tools.inference import choose_tokenizer, model_parser, run_model
 
 if TYPE_CHECKING:
     from megapos.data.tokenizer import Tokenizer

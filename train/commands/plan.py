@@ -2,7 +2,7 @@
 
 import argparse
 
-from ..compose import add_config_arguments, compose, stated_keys
+from ..settings.compose import add_config_arguments, compose, stated_keys
 
 GIB = 2**30
 COLUMNS = "tensor data pipeline zero sequence recompute micro "
@@ -22,8 +22,8 @@ def main(argv: list[str]) -> None:
     overrides = ["data.train=null", *arguments.overrides]  # a recipe need not be given its corpus
     config = compose(overrides, arguments.config_dir, arguments.config_name)
 
-    from ..plan import USABLE_MEMORY, Planner
-    from ..resolve import resolve_model
+    from ..run.resolve import resolve_model
+    from ..tools.plan import USABLE_MEMORY, Planner
 
     resolve_model(config, stated_keys(arguments.overrides))
     config.train.device = "cuda"

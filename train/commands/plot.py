@@ -4,7 +4,7 @@ import argparse
 import itertools
 import textwrap
 
-from ..compare import labels, runs_in
+from ..tools.compare import labels, runs_in
 
 AXES = {"steps": ("step", "step"), "tokens": ("tokens", "tokens"), "time": ("seconds", "seconds of training")}
 # Each curve is thinner than the one below it and has other gaps, so that equal curves all stay visible.

@@ -10,11 +10,11 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from .. import forks
 from ..cli import errors_as_exit
-from ..compose import CONFIG_NAME, CONFIG_PACKAGE, brief_errors, quoted, stated_keys
-from ..config import Config
-from ..run_folder import new_name
+from ..launch import forks
+from ..settings.compose import CONFIG_NAME, CONFIG_PACKAGE, brief_errors, quoted, stated_keys
+from ..settings.config import Config
+from ..storage.run_folder import new_name
 
 # The run folder is ours to make, and Hydra adds nothing to it or to the terminal. They are overrides, so
 # that they hold for a user's own primary config too.
@@ -48,7 +48,7 @@ def _job(settings: DictConfig, context: HydraConf) -> float | None:
         print(f"\nJob {context.job.num}: {' '.join(context.overrides.task)}", flush=True)
     if not _is_launched():
         forks.warm_up()
-    from ..job import join_job, run_job
+    from ..run.job import join_job, run_job
 
     return (join_job if _is_launched() else run_job)(config, stated_keys(context.overrides.task), command)
 
@@ -91,6 +91,6 @@ def main(argv: list[str]) -> None:
             hydra.main(f"pkg://{CONFIG_PACKAGE}", CONFIG_NAME, version_base="1.3")(job)()
         finally:
             if is_sweep:
-                from ..compare import print_results
+                from ..tools.compare import print_results
 
                 print_results(folder)

@@ -8,11 +8,11 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from .. import forks
-from ..compose import add_config_arguments, compose, stated_keys
+from ..launch import forks
+from ..settings.compose import add_config_arguments, compose, stated_keys
 
 if TYPE_CHECKING:
-    from ..verify import Verdict
+    from ..tools.verify import Verdict
 
 
 def main(argv: list[str]) -> None:
@@ -30,9 +30,9 @@ def main(argv: list[str]) -> None:
     forks.warm_up()
     import torch
 
-    from ..report import describe_layout
-    from ..resolve import open_data, resolve
-    from ..verify import verify
+    from ..run.report import describe_layout
+    from ..run.resolve import open_data, resolve
+    from ..tools.verify import verify
 
     train, parallel = config.train, config.parallel
     train.precision, train.stop_at, config.run_dir = "fp32", arguments.steps, None

@@ -17,9 +17,9 @@ from megapos.optim.schedule import rate_factor
 from megapos.parallel.grid import Grid
 from megapos.parallel.shard import named_shards
 
-from .. import hardware
-from .. import model as models
-from ..config import Config
+from ..settings import hardware
+from ..settings.config import Config
+from . import model as models
 from . import state, zero
 from .optimizers import build_optimizers
 from .stage import Pipeline, Stage

@@ -11,7 +11,7 @@ from megapos.models.transformer import Embeddings
 from megapos.optim.muon import Muon
 from megapos.parallel.grid import Group
 
-from ..config import Config, load_target
+from ..settings.config import Config, load_target
 from .zero import Piece
 
 Assignment = tuple[torch.optim.Optimizer, list[Piece]]

@@ -14,8 +14,8 @@ from megapos.layers.init import derive_seed
 from megapos.models.transformer import Transformer
 from megapos.parallel.grid import Grid
 
-from ..config import Config
-from ..liveness import note_progress
+from ..launch.liveness import note_progress
+from ..settings.config import Config
 from .update import Update
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from megapos.optim.clipping import clip_factor, squared_norm
 from megapos.parallel.grid import Grid
 
-from ..config import Config
+from ..settings.config import Config
 from .optimizers import Assignment
 from .zero import Piece
 

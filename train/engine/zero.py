@@ -23,7 +23,7 @@ from torch import Tensor, nn
 from megapos.parallel.grid import Grid
 from megapos.parallel.shard import Shard
 
-from ..config import Config
+from ..settings.config import Config
 
 BUCKET_ELEMENTS = 2**24  # DeepSpeed's default would reserve 2 GB
 

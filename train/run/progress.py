@@ -8,7 +8,7 @@ from torch import Tensor
 
 from megapos.checkpoint import Checkpoint
 
-from .engine.engine import Engine
+from ..engine.engine import Engine
 from .report import Report
 
 

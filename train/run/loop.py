@@ -13,16 +13,16 @@ import torch.distributed as dist
 from megapos.checkpoint import Checkpoint
 from megapos.parallel.grid import Grid
 
+from ..engine.engine import Engine
+from ..launch.liveness import stop_requests
+from ..settings.config import Config
+from ..storage.run_folder import RunFolder
+from ..storage.saver import Saver
 from . import feed
-from .config import Config
-from .engine.engine import Engine
-from .liveness import stop_requests
 from .outcome import Outcome
 from .progress import Progress
 from .report import Report, header
 from .resolve import open_data
-from .run_folder import RunFolder
-from .saver import Saver
 
 
 def train(device: torch.device, config: Config) -> Outcome:

@@ -10,8 +10,8 @@ from megapos.data.dataset import Dataset
 from megapos.data.prefetch import prefetch
 from megapos.parallel.grid import Grid
 
-from .config import Config
-from .engine.engine import Engine
+from ..engine.engine import Engine
+from ..settings.config import Config
 
 
 def training_batches(

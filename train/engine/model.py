@@ -15,8 +15,8 @@ from megapos.models.transformer import Transformer
 from megapos.parallel.grid import Grid, Group
 from megapos.parallel.shard import Shard, named_shards
 
-from .config import Config, load_target
-from .costs import stage_layers
+from ..settings.config import Config, load_target
+from ..settings.costs import stage_layers
 
 
 def construct(config: Config, group: Group) -> nn.Module:

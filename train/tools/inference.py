@@ -45,8 +45,8 @@ def run_model(job: Callable, source: Source, args: argparse.Namespace, *argument
     """The first rank's result of `job(model, args, *arguments)`. A single rank runs in this process."""
     import torch
 
-    from .hardware import choose_device
-    from .launch import launch
+    from ..launch.agent import launch
+    from ..settings.hardware import choose_device
 
     try:
         source.architecture.check_tensor_size(args.tensor)

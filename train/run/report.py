@@ -13,10 +13,10 @@ import torch
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from . import hardware
-from .config import Config
-from .costs import token_flops
-from .run_folder import RunFolder
+from ..settings import hardware
+from ..settings.config import Config
+from ..settings.costs import token_flops
+from ..storage.run_folder import RunFolder
 
 PIPE_INTERVAL = 2.0  # seconds between progress lines when the output is not a terminal
 

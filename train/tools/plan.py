@@ -11,10 +11,10 @@ from megapos.layers.attention import SHORT
 from megapos.layers.fused_loss import CPU_CHUNK, GPU_CHUNK
 from megapos.parallel.shard import named_shards
 
-from . import costs
-from .config import Config, ParallelConfig
-from .model import construct, tied_names
-from .resolve import resolve_batch
+from ..engine.model import construct, tied_names
+from ..run.resolve import resolve_batch
+from ..settings import costs
+from ..settings.config import Config, ParallelConfig
 
 FP32 = 4
 # A cluster of H100s. They only rank the layouts.

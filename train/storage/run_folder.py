@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import yaml
 
-from .config import Config, ModelConfig, flatten
+from ..settings.config import Config, ModelConfig, flatten
 from .files import sync, write_whole
 
 if TYPE_CHECKING:

@@ -14,9 +14,9 @@ from megapos.data.tokenizer import Tokenizer, load_tokenizer
 from megapos.layers.architecture import Architecture, divisors, require_divisor
 from megapos.optim.decay import weight_decay_groups
 
-from . import costs, hardware
-from .config import Config, load_target
-from .model import construct
+from ..engine.model import construct
+from ..settings import costs, hardware
+from ..settings.config import Config, load_target
 
 MICRO_BATCH_TOKENS = {"cpu": 4096, "cuda": 16384}
 # Operations for each CPU core or GPU in a run above which compiling saves more time than it takes.

@@ -12,13 +12,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from . import hardware, rank
-from .config import Config
-from .launch import launch
-from .liveness import stop_requests, watch_progress
+from ..launch import rank
+from ..launch.agent import launch
+from ..launch.liveness import stop_requests, watch_progress
+from ..settings import hardware
+from ..settings.config import Config
+from ..storage.run_folder import RunFolder, check_same_experiment, new_name
 from .outcome import Outcome, conclude
 from .resolve import open_data, resolve
-from .run_folder import RunFolder, check_same_experiment, new_name
 
 
 def run_job(config: Config, stated: Collection[str] = (), command: Sequence[str] = ()) -> float | None:

@@ -15,9 +15,9 @@ from torch import Tensor
 
 from megapos.checkpoint import StoredTensor, open_tensors
 
-from .config import Config
-from .launch import launch
-from .resolve import one_process
+from ..launch.agent import launch
+from ..run.resolve import one_process
+from ..settings.config import Config
 
 # Relative differences. Weights get the most room, because Adam turns a gradient that is nothing but
 # rounding error into a step; the optimizer's state holds the gradients themselves, and is the sharper test.
@@ -92,11 +92,11 @@ def _run(config: Config, folder: Path) -> Trial:
 
 
 def _trial(device: torch.device, config: Config, folder: Path) -> Trial:
-    from .engine.engine import EMBEDDING, HEAD
-    from .engine.zero import storage
-    from .feed import training_batches
-    from .loop import start_engine
-    from .resolve import open_data
+    from ..engine.engine import EMBEDDING, HEAD
+    from ..engine.zero import storage
+    from ..run.feed import training_batches
+    from ..run.loop import start_engine
+    from ..run.resolve import open_data
 
     engine = start_engine(config, device)
     _write(engine.full_tensors(), folder, "first")

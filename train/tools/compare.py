@@ -8,8 +8,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from .config import flatten
-from .run_folder import RunFolder
+from ..settings.config import flatten
+from ..storage.run_folder import RunFolder
 
 # These mostly follow from other settings, so they make a label only where nothing else would.
 DERIVED = {"train.micro_batch", "train.compile"} | {

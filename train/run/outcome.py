@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from megapos.data.dataset import knows_tokenizer, tokenizer_for
 from megapos.data.tokenizer import ByteTokenizer, Tokenizer
 
-from .compose import quoted
-from .config import Config
-from .costs import token_flops
+from ..settings.compose import quoted
+from ..settings.config import Config
+from ..settings.costs import token_flops
 
 PROMPT = "The"
 SAMPLE_FLOPS = 1e9  # a model that needs more for a token is too slow to sample from on the CPU

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from . import hardware, shared_memory
+from ..settings import hardware
+from . import shared_memory
 
 
 def join(device_type: str, timeout: float, store: dist.Store | None = None) -> torch.device:

@@ -1,0 +1,1 @@
+"""One job from config to result: resolving, the loop, feeding and reporting."""

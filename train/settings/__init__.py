@@ -1,0 +1,1 @@
+"""The schema, Hydra, what a model costs and what the machine has."""

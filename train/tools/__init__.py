@@ -1,0 +1,1 @@
+"""What commands use besides training: the planner, verify, inference and comparing runs."""
