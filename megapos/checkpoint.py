@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import xxhash
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 FORMAT_VERSION = 1
@@ -35,8 +35,14 @@ class StoredTensor:
 
 
 def open_tensors(paths: Iterable[Path]) -> dict[str, StoredTensor]:
-    files = [safe_open(path, "pt") for path in paths]
-    return {name: StoredTensor(file, name) for file in files for name in file.keys()}  # noqa: SIM118
+    tensors = {}
+    for path in paths:
+        try:
+            file = safe_open(path, "pt")
+        except SafetensorError as error:
+            raise DamagedError(f"{path.name} is damaged ({error}); copy the model again") from None
+        tensors |= {name: StoredTensor(file, name) for name in file.keys()}  # noqa: SIM118
+    return tensors
 
 
 def file_checksum(path: Path) -> str:

@@ -39,6 +39,12 @@ class Repository:
         paths = Path(self.name, folder).glob("*")
         return sorted(path.relative_to(self.name).as_posix() for path in paths if not path.is_dir())
 
+    def folders(self) -> list[str]:
+        """The folders at the top of the repository."""
+        if self.revision:
+            return sorted({file.partition("/")[0] for file in self.listing if "/" in file})
+        return sorted(path.name for path in Path(self.name).iterdir() if path.is_dir())
+
     def find(self, file: str) -> Path | None:
         """Where a file is on this machine, downloaded if need be. None if the repository has no such file."""
         if ".." in file.split("/") or file not in self.files(file.rpartition("/")[0]):

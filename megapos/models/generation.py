@@ -1,6 +1,6 @@
 """Continuing a prompt with a GPT, and filling in masks with a BERT."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -14,6 +14,31 @@ from megapos.models.transformer import Transformer
 from megapos.parallel.collectives import from_first_rank
 
 
+class Continuation(Iterator[int]):
+    """The tokens that follow a prompt, each made when it is asked for.
+
+    Attributes:
+        stop_reason: None until the end. Then "stop_id", or "length" if `max_new_tokens` ran out.
+        stopped_by: the stop id that ended the text, or None.
+    """
+
+    def __init__(self, tokens: Iterator[int], stop_ids: Collection[int]) -> None:
+        self._tokens, self._stop_ids = tokens, stop_ids
+        self.stop_reason: str | None = None
+        self.stopped_by: int | None = None
+
+    def __next__(self) -> int:
+        if self.stop_reason is None:
+            token = next(self._tokens, None)
+            if token is None:
+                self.stop_reason = "length"
+            elif token in self._stop_ids:
+                self.stop_reason, self.stopped_by = "stop_id", token
+            else:
+                return token
+        raise StopIteration
+
+
 def generate(
     model: Transformer,
     prompt_ids: Sequence[int] | Tensor,
@@ -23,10 +48,10 @@ def generate(
     top_k: int | None = None,
     top_p: float | None = None,
     seed: int = 0,
-    stop_id: int | None = None,
+    stop_id: int | Sequence[int] | None = None,
     use_cache: bool = True,
     vocab_size: int | None = None,
-) -> Iterator[int]:
+) -> Continuation:
     """Yield the tokens that follow one prompt. All ranks of the model's group iterate, and get the same.
 
     When the text outgrows the model's positions, the older half of the window is dropped and the rest is
@@ -35,12 +60,13 @@ def generate(
     Args:
         temperature: divides the logits. 0 always takes the likeliest token.
         top_k, top_p: keep the k likeliest tokens, and of those the fewest whose probabilities reach p.
-        stop_id: ends the text, and is not yielded.
+        stop_id: one id or several, such as a `Source`'s `stop_ids`. Each ends the text, and is not yielded.
         vocab_size: draw only ids below this, for a model that has more ids than its tokenizer.
 
     >>> from megapos import GPT, Architecture
-    >>> len(list(generate(GPT(Architecture(vocab_size=11, layers=1)), [1, 2], 5, top_k=3)))
-    5
+    >>> tokens = generate(GPT(Architecture(vocab_size=11, layers=1)), [1, 2], 5, top_k=3)
+    >>> len(list(tokens)), tokens.stop_reason
+    (5, 'length')
     """
     if model.kind != "gpt":
         raise ValueError(f"generate needs a GPT; a {type(model).__name__} fills in masks, with fill_masks")
@@ -55,7 +81,9 @@ def generate(
     generator = torch.Generator().manual_seed(derive_seed(seed))
     draw = partial(_draw, temperature=temperature, top_k=top_k, top_p=top_p, generator=generator)
     prompt = _one_sequence(model, prompt_ids)
-    return _continue(model, prompt, max_new_tokens, lambda x: draw(x[:vocab_size]), stop_id, use_cache)
+    tokens = _continue(model, prompt, max_new_tokens, lambda logits: draw(logits[:vocab_size]), use_cache)
+    stop_ids = [] if stop_id is None else torch.as_tensor(stop_id).flatten().tolist()
+    return Continuation(tokens, stop_ids)
 
 
 def _continue(
@@ -63,7 +91,6 @@ def _continue(
     prompt: list[int],
     count: int,
     draw: Callable[[Tensor], Tensor],
-    stop_id: int | None,
     use_cache: bool,
 ) -> Iterator[int]:
     limit, device = model.architecture.max_positions, next(model.parameters()).device
@@ -75,8 +102,6 @@ def _continue(
         with _evaluating(model):  # not held across the yield, where the caller's code runs
             hidden = model.hidden_states(unread, cache=cache if use_cache else None)
             token = int(from_first_rank(draw(model.predict(hidden[0, -1:])[0].cpu()), model.group))
-        if token == stop_id:
-            return
         window.append(token)
         yield token
 

@@ -1,6 +1,7 @@
 """Trained models, from the Hugging Face hub, a Hugging Face folder or a megapos run."""
 
 import logging
+import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import fields, replace
@@ -11,22 +12,28 @@ from typing import Any
 import torch
 
 from megapos.checkpoint import MANIFEST, Checkpoint, DamagedError, newest_checkpoint
+from megapos.hub import open_repository
 from megapos.layers.architecture import Architecture
 from megapos.models.bert import BERT
 from megapos.models.gpt import GPT
-from megapos.models.huggingface.files import CONFIG, find_file, read_object, weight_files
-from megapos.models.huggingface.reader import Weights, read_config
+from megapos.models.huggingface.config import read_config
+from megapos.models.huggingface.files import CONFIG, weight_files
+from megapos.models.huggingface.origin import RECORD, Origin, read_stop_ids
+from megapos.models.huggingface.reader import Weights
 from megapos.parallel.grid import Group
 from megapos.parallel.state import load_full_state_dict
 
 logger = logging.getLogger(__name__)
+
+ORIGIN = "origin"
+"""The folder of a run that holds its `Origin`."""
 
 
 class Source(ABC):
     """A model that `open_source` has found and checked. It holds no weights, so it can be sent to ranks.
 
     Attributes:
-        name: the hub name, or the folder.
+        name: opens these very weights again: the hub name with its commit, the folder, or the checkpoint.
         architecture: completed.
         run_config: the resolved config of the run that trained it; empty for a Hugging Face model.
     """
@@ -38,6 +45,27 @@ class Source(ABC):
     def own_class(self) -> str | None:
         """The name of the user's class that the run trained, if it was not a plain GPT or BERT."""
         return self.run_config.get("model", {}).get("_target_")
+
+    @property
+    def stop_ids(self) -> tuple[int, ...]:
+        """The ids at which its generation config, or that of the model it was tuned from, ends a text."""
+        return self.origin.stop_ids if self.origin else ()
+
+    def store_origin(self, run_dir: str | Path) -> None:
+        """Keep in `run_dir/origin` what the export of a run that starts from this model must carry.
+
+        One process calls it, before the run's first checkpoint. It replaces what an earlier start stored.
+        """
+        origin, folder = self.origin, Path(run_dir, ORIGIN)
+        if (folder / RECORD).exists():
+            shutil.rmtree(folder)
+        if origin:
+            origin.store(folder)
+
+    @property
+    @abstractmethod
+    def origin(self) -> Origin | None:
+        """The Hugging Face model that it is, or that it was tuned from."""
 
     @property
     @abstractmethod
@@ -52,20 +80,35 @@ class Source(ABC):
 class HuggingFaceSource(Source):
     def __init__(self, name: str) -> None:
         try:
-            if not (config := find_file(name, CONFIG)):
+            repository = open_repository(name)
+            if (config := repository.read_object(CONFIG)) is None:
                 raise ValueError(
                     f"found no {CONFIG} and no checkpoints; name a model's folder, a run or a hub model"
                 )
-            family, architecture = read_config(read_object(config))
-            self._weights = Weights(family, architecture, weight_files(name))
+            family, architecture = read_config(config)
+            stop_ids = read_stop_ids(repository, config)
+            self._weights = weights = Weights(family, architecture, weight_files(repository))
         except ValueError as error:
             raise ValueError(f"cannot load {name}: {error}") from None
-        self._weights.warn(name)
-        super().__init__(name, architecture, {})
+        weights.warn(name)
+        self._origin = Origin(
+            repository.name,
+            repository.revision,
+            repository,
+            config,
+            stop_ids,
+            weights.untrained,
+            weights.spare,
+        )
+        super().__init__(repository.pinned_name, architecture, {})
 
-    @cached_property
+    @property
+    def origin(self) -> Origin:
+        return self._origin
+
+    @property
     def tokenizer(self) -> str | None:
-        return self.name if find_file(self.name, "tokenizer.json") else None
+        return self.name if "tokenizer.json" in self._origin.repository.files() else None
 
     def tensors(self) -> Mapping[str, Any]:
         return self._weights.tensors()
@@ -78,6 +121,11 @@ class RunSource(Source):
             field.name: config["model"].get(field.name, field.default) for field in fields(Architecture)
         }
         super().__init__(str(checkpoint.folder), Architecture(**settings).completed(), config)
+
+    @cached_property
+    def origin(self) -> Origin | None:
+        folder = self.checkpoint.folder.parent.parent / ORIGIN
+        return Origin.stored_in(folder) if folder.is_dir() else None
 
     @property
     def tokenizer(self) -> str | None:

@@ -98,6 +98,18 @@ def test_the_seed_alone_decides_and_the_stop_token_ends_the_text():
     assert list(generate(model, [1], 20, seed=1, stop_id=tokens[9])) == tokens[: tokens.index(tokens[9])]
 
 
+def test_the_first_of_several_stop_ids_ends_the_text_and_is_told():
+    model = tiny()
+    unstopped = generate(model, [1], 20, seed=1, stop_id=[])
+    assert unstopped.stop_reason is None
+    tokens = list(unstopped)
+    assert (len(tokens), unstopped.stop_reason, unstopped.stopped_by) == (20, "length", None)
+    _, earlier, later, *_ = dict.fromkeys(tokens)
+    stopped = generate(model, [1], 20, seed=1, stop_id=(later, earlier))
+    assert (list(stopped), list(stopped)) == (tokens[: tokens.index(earlier)], [])
+    assert (stopped.stop_reason, stopped.stopped_by) == ("stop_id", earlier)
+
+
 def test_a_training_model_generates_without_dropout_and_stays_in_training():
     model = tiny(dropout=0.5)
     tokens = generate(model, [1], 10)

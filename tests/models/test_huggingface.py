@@ -209,7 +209,6 @@ def test_the_config_of_transformers_4_means_the_same(tmp_path):
         ("llama", "quantization_config", {"quant_method": "gptq"}),
         ("llama", "auto_map", {"AutoModelForCausalLM": "modeling.Model"}),
         ("mistral", "sliding_window", 4),
-        ("qwen3", "use_sliding_window", True),
     ],
 )
 def test_an_unsupported_setting_is_refused_by_name(tmp_path, case, key, value):

@@ -1,10 +1,30 @@
 """The model types that megapos imports and exports. A new one needs only an entry here."""
 
 from dataclasses import replace
+from typing import Any
 
-from megapos.models.huggingface.family import Family
+from megapos.models.huggingface.family import Config, Family
 
-_TANH_GELU = dict.fromkeys(["gelu_new", "gelu_pytorch_tanh", "gelu_fast"], "gelu_tanh")
+_GELU = dict.fromkeys(["gelu", "gelu_python"], "gelu")
+_TANH_GELU = dict.fromkeys(
+    ["gelu_new", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_fast", "gelu_accurate"], "gelu_tanh"
+)
+_OFF = [False, None]
+
+
+def _mistral_window(config: Config) -> Any:
+    layer_types = config.get("layer_types")
+    if isinstance(layer_types, list) and "sliding_attention" not in layer_types:
+        return None
+    return config.get("sliding_window", 4096)
+
+
+def _qwen3_window(config: Config) -> Any:
+    """Without `layer_types`, the layers from `max_window_layers` on have the window."""
+    first, layers = config.get("max_window_layers", 28), config.get("num_hidden_layers", 32)
+    beyond_the_last = config.get("layer_types") is None and type(first) is int and first >= layers
+    return _mistral_window(config) if config.get("use_sliding_window") and not beyond_the_last else None
+
 
 GPT2 = Family(
     model_type="gpt2",
@@ -21,13 +41,19 @@ GPT2 = Family(
     },
     training={"embd_pdrop": "dropout", "resid_pdrop": "dropout", "attn_pdrop": "attention_dropout"},
     activation_key="activation_function",
-    activations={**_TANH_GELU, "gelu": "gelu", "relu2": "relu2"},
+    activations={**_TANH_GELU, **_GELU, "relu2": "relu2"},
     implied={"kind": "gpt", "position": "learned", "norm": "layer"},
     required={
-        "scale_attn_weights": True,
-        "scale_attn_by_inverse_layer_idx": False,
-        "add_cross_attention": False,
-        "is_causal": True,
+        "scale_attn_weights": [True],
+        "scale_attn_by_inverse_layer_idx": _OFF,
+        "add_cross_attention": _OFF,
+        "is_causal": [True],
+    },
+    aliases={
+        "hidden_size": "n_embd",
+        "max_position_embeddings": "n_positions",
+        "num_attention_heads": "n_head",
+        "num_hidden_layers": "n_layer",
     },
     prefix="transformer.",
     modules={
@@ -64,13 +90,14 @@ BERT = Family(
     },
     training={"hidden_dropout_prob": "dropout", "attention_probs_dropout_prob": "attention_dropout"},
     activation_key="hidden_act",
-    activations={"gelu": "gelu", **_TANH_GELU, "relu2": "relu2"},
+    activations={**_GELU, **_TANH_GELU, "relu2": "relu2"},
     implied={"kind": "bert", "position": "learned", "norm": "layer", "post_norm": True},
     required={
-        "position_embedding_type": "absolute",
-        "is_decoder": False,
-        "add_cross_attention": False,
-        "tie_word_embeddings": True,
+        "position_embedding_type": ["absolute"],
+        "is_decoder": _OFF,
+        "is_causal": _OFF,
+        "add_cross_attention": _OFF,
+        "tie_word_embeddings": [True],
     },
     prefix="bert.",
     modules={
@@ -138,7 +165,7 @@ LLAMA = Family(
     activation_key="hidden_act",
     activations={"silu": "swiglu", "swish": "swiglu"},
     implied={"kind": "gpt", "position": "rotary", "norm": "rms"},
-    required={"partial_rotary_factor": 1.0, "rope_interleaved": False, "is_causal": True},
+    required={"partial_rotary_factor": [1.0, None], "rope_interleaved": _OFF, "is_causal": [True]},
     prefix="model.",
     modules={"embeddings.tokens": "model.embed_tokens", "norm": "model.norm", "head": "lm_head"},
     block="model.layers",
@@ -164,8 +191,8 @@ MISTRAL = replace(
         "intermediate_size": ("mlp_hidden", 14336),
     },
     implied=LLAMA.implied | {"bias": False},
-    required=LLAMA.required | {"sliding_window": None},
-    defaults={"sliding_window": 4096},
+    written={"sliding_window": None},
+    window=_mistral_window,
 )
 
 QWEN3 = replace(  # Llama with QK-norm
@@ -181,7 +208,8 @@ QWEN3 = replace(  # Llama with QK-norm
         "intermediate_size": ("mlp_hidden", 22016),
     },
     implied=LLAMA.implied | {"bias": False, "qk_norm": True},
-    required=LLAMA.required | {"attention_bias": False, "use_sliding_window": False},
+    required=LLAMA.required | {"attention_bias": _OFF},
+    window=_qwen3_window,
     block_modules=LLAMA.block_modules
     | {"attention.query_norm": "self_attn.q_norm", "attention.key_norm": "self_attn.k_norm"},
 )

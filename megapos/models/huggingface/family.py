@@ -1,7 +1,8 @@
 """How one of transformers' model types maps to an `Architecture` and to our parameter names."""
 
 import json
-from dataclasses import dataclass, field, fields
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import torch
@@ -15,6 +16,10 @@ Config = dict[str, Any]
 """The content of a `config.json`."""
 
 FIELD_TYPES = {entry.name: entry.type for entry in fields(Architecture)}
+# Far above any published model's. A number beyond them is damage, on which building the model would stall.
+LIMITS = {"vocab_size": 2**24, "max_positions": 2**24, "heads": 2**14, "kv_heads": 2**14, "head_dim": 2**14}
+LIMITS |= {"position_base": 10**18}
+OTHER_LIMIT = 2**20
 
 
 @dataclass(frozen=True)
@@ -28,8 +33,10 @@ class Family:
         activation_key, activations: the config key that names the activation, and our name for each value.
             Export takes the first that fits.
         implied: our fields that have one value in the whole family.
-        required: config keys of which we compute only one value.
-        defaults: transformers' default for a `required` key, where it is not that value.
+        required: config keys that megapos does not vary, with the values that mean what it computes.
+        aliases: other names of config keys. As in transformers, the alias wins where a config has both.
+        written: what export adds, because transformers' default is not what megapos computes.
+        window: how many positions some layer of a config looks back at most, or None for all of them.
         prefix: starts the names of the body's tensors, unless the body was saved without its head.
         modules: their name for each of our modules outside the blocks.
         block, block_modules: the name of their blocks, and of the modules in one. Where we fuse several,
@@ -46,32 +53,43 @@ class Family:
     activation_key: str
     activations: dict[str, str]
     implied: dict[str, Any]
-    required: Config
+    required: dict[str, list[Any]]
     prefix: str
     modules: dict[str, str]
     block: str
     block_modules: dict[str, str]
     ties: dict[str, str]
-    defaults: Config = field(default_factory=dict)
+    aliases: dict[str, str] = field(default_factory=dict)
+    written: Config = field(default_factory=dict)
+    window: Callable[[Config], Any] | None = None
     transposed: bool = False
     optional: tuple[str, ...] = ()
 
     def read_config(self, config: Config) -> Architecture:
         """The architecture that `config` describes. Raises if megapos would compute anything else."""
-        config = self.defaults | config
         for key, supported in self.required.items():
-            if config.get(key, supported) != supported:
-                raise ValueError(f"{_show(key, config[key])} is not supported, only {json.dumps(supported)}")
+            if key in config and config[key] not in supported:
+                raise ValueError(
+                    f"{_show(key, config[key])} is not supported, only {json.dumps(supported[0])}"
+                )
         activation = config.get(self.activation_key, next(iter(self.activations)))
         if activation not in list(self.activations):
             choices = ", ".join(self.activations)
             raise ValueError(f"{_show(self.activation_key, activation)} is not supported, only {choices}")
         values = {**self.implied, "activation": self.activations[activation]}
+        spellings = {key: alias for alias, key in self.aliases.items() if alias in config}
         for key, (name, default) in self.settings.items():
+            key = spellings.get(key, key)
             value = _typed(key, config.get(key, default), name)
             if values.setdefault(name, value) != value:
                 twin = next(other for other, (same, _) in self.settings.items() if same == name)
                 raise ValueError(f"{_show(key, value)} is not supported unless {twin} is the same")
+        window = self.window(config) if self.window else None
+        if window is not None and not (type(window) is int and window >= values["max_positions"]):
+            raise ValueError(
+                f"{_show('sliding_window', window)} is not supported, only a window that covers all "
+                f"{values['max_positions']} positions"
+            )
         return Architecture(**values, context=values["max_positions"]).completed()
 
     def write_config(self, shape: Architecture) -> Config:
@@ -84,7 +102,7 @@ class Family:
             self.activation_key: next(
                 key for key, ours in self.activations.items() if ours == shape.activation
             ),
-            **{key: self.required[key] for key in self.defaults},
+            **self.written,
         }
 
     def obstacles(self, shape: Architecture) -> list[str]:
@@ -124,6 +142,8 @@ class Family:
 
 def parameter_shards(shape: Architecture) -> dict[str, Shard]:
     """The description of each parameter of an architecture. A tied one has only its first name."""
+    if shape.position != "learned":  # their table is no parameter, and is computed even on the meta device
+        shape = replace(shape, context=1, max_positions=1)
     with torch.device("meta"):
         model = (GPT if shape.kind == "gpt" else BERT)(shape)
     shards = named_shards(model)
@@ -145,4 +165,6 @@ def _typed(key: str, value: Any, name: str) -> Any:
         return value
     if type(value) not in (int, kind) or not value > 0:
         raise ValueError(f"{_show(key, value)} must be a positive {'integer' if kind is int else 'number'}")
+    if value > (limit := LIMITS.get(name, OTHER_LIMIT)):
+        raise ValueError(f"{_show(key, value)} is too large; the limit is {limit}")
     return float(value) if kind is float else value

@@ -1,4 +1,4 @@
-"""Reads a Hugging Face config as an `Architecture`, and its weights as lazy tensors under our names."""
+"""Reads the weights of a Hugging Face model as lazy tensors under our names."""
 
 import logging
 import re
@@ -7,19 +7,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from torch import Tensor
 
 from megapos.checkpoint import open_tensors
 from megapos.layers.architecture import Architecture
 from megapos.layers.init import derive_seed
-from megapos.models.huggingface.families import FAMILIES
-from megapos.models.huggingface.family import Config, Family, parameter_shards
+from megapos.models.huggingface.family import Family, parameter_shards
 
 logger = logging.getLogger(__name__)
 
-# Constants that transformers once saved, and the next-sentence head that most BERTs still carry.
-EXPECTED_EXTRAS = re.compile(r"\.attn\.(masked_)?bias$|\.position_ids$|\.inv_freq$|^cls\.seq_relationship\.")
+# Transformers once saved these with the weights.
+CONSTANTS = re.compile(r"\.attn\.(masked_)?bias$|\.position_ids$|\.inv_freq$")
+NEXT_SENTENCE_HEAD = "cls.seq_relationship."  # most BERTs still carry it, so it is not worth a warning
 
 
 class Stacked:
@@ -39,52 +38,44 @@ class Stacked:
         return torch.cat(pieces)
 
 
-def read_config(config: Config) -> tuple[Family, Architecture]:
-    """Raises, naming the setting, unless megapos computes exactly the model that `config` describes."""
-    if (model_type := config.get("model_type")) not in list(FAMILIES):
-        raise ValueError(f"model_type={model_type!r} is not supported, only {', '.join(FAMILIES)}")
-    if config.get("quantization_config"):
-        raise ValueError("quantization_config is not supported; use the unquantized weights")
-    if any(name.startswith("AutoModel") for name in config.get("auto_map") or ()):
-        raise ValueError("auto_map names the model's own code, which megapos never runs")
-    key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"  # transformers 4, and 5
-    rope = config.get(key) or {}
-    if not isinstance(rope, dict) or rope.get("rope_type", rope.get("type", "default")) != "default":
-        raise ValueError(f"{key}={rope} is not supported, only rotary positions without scaling")
-    family = FAMILIES[model_type]
-    return family, family.read_config(config | rope)
-
-
 class Weights:
-    """The safetensors files of a model, checked against its architecture."""
+    """The safetensors files of a model, checked against its architecture.
+
+    Attributes:
+        untrained: our modules for which the files have no weights.
+        spare: the file and the stored name of each weight that megapos has no use for, by today's name.
+    """
 
     def __init__(self, family: Family, shape: Architecture, paths: list[Path]) -> None:
         self._family, self._shape, self._paths = family, shape, paths
+        stored, places = self._read()
+        if shape.layers > len(stored):  # before that many blocks are built
+            raise ValueError(f"config.json calls for {shape.layers} layers, which the weights do not have")
         self._shards = parameter_shards(shape)
-        stored = self._stored()
         present = {
             _top(name) for name in self._shards if any(part in stored for part in family.their_names(name))
         }
-        self.fresh = [name for name in self._shards if _top(name) in set(family.optional) - present]
+        self.untrained = tuple(module for module in family.optional if module not in present)
+        self.fresh = [name for name in self._shards if _top(name) in self.untrained]
         for name, shard in self._shards.items():
             if name not in self.fresh:
                 _claim(stored, family.part_shapes(name, shard))
-        self.unused = [name for name in stored if not EXPECTED_EXTRAS.search(name)]
+        self.spare = {name: places[name] for name in stored if not CONSTANTS.search(name)}
 
     def warn(self, source: str) -> None:
         """Say what the files lack, and what they have to spare."""
         if self.fresh:
             logger.warning("%s lacks these weights, which start untrained: %s", source, ", ".join(self.fresh))
-        if self.unused:
-            logger.warning("%s has weights that megapos does not use: %s", source, ", ".join(self.unused))
+        if unused := [name for name in self.spare if not name.startswith(NEXT_SENTENCE_HEAD)]:
+            logger.warning("%s has weights that megapos does not use: %s", source, ", ".join(unused))
 
     def tensors(self) -> Mapping[str, Tensor | Stacked]:
         """Full tensors under our names. They are views of mapped files, read only where they are sliced."""
-        stored = self._stored()
+        stored, _ = self._read()
         tensors: dict[str, Tensor | Stacked] = {}
         for name, shard in self._shards.items():
             if name in self.fresh:
-                tensors[name] = _initial(name, shard.shape, self._shape.init_std)
+                tensors[name] = untrained_tensor(name, shard.shape, self._shape.init_std)
                 continue
             parts = [stored[theirs] for theirs in self._family.their_names(name)]
             if len(parts) > 1:
@@ -93,27 +84,24 @@ class Weights:
                 tensors[name] = parts[0].t() if self._family.is_transposed(name) else parts[0]
         return tensors
 
-    def _stored(self) -> dict[str, Tensor]:
-        """The files' tensors, under the names that transformers' language model has for them today."""
+    def _read(self) -> tuple[dict[str, Tensor], dict[str, tuple[Path, str]]]:
+        """The files' tensors, and each one's file and stored name, by transformers' name for it today."""
         family = self._family
-        stored: dict[str, Tensor] = {}
-        for path in self._paths:
-            try:
-                stored |= {name: tensor[...] for name, tensor in open_tensors([path]).items()}
-            except SafetensorError as error:
-                raise ValueError(f"{path.name} is damaged ({error}); copy the model again") from None
-        prefix = "" if any(name.startswith(family.prefix) for name in stored) else family.prefix
+        files = {path: open_tensors([path]) for path in self._paths}
+        has_prefix = any(name.startswith(family.prefix) for file in files.values() for name in file)
         heads = tuple(_top(name) + "." for name in family.ties)
-        stored = {
-            ("" if name.startswith(heads) else prefix) + _modern(name): tensor
-            for name, tensor in stored.items()
+        places = {
+            ("" if has_prefix or name.startswith(heads) else family.prefix) + _modern(name): (path, name)
+            for path, file in files.items()
+            for name in file
         }
+        stored = {today: files[path][name][...] for today, (path, name) in places.items()}
         for repeat, original in family.ties.items():
             if self._shape.tied and (tensor := stored.pop(repeat, None)) is not None:
                 kept = stored.setdefault(original, tensor)
                 if kept is not tensor and not torch.equal(kept, tensor):
                     raise ValueError(f"tie_word_embeddings is true, but {repeat} differs from {original}")
-        return stored
+        return stored, places
 
 
 def _top(name: str) -> str:
@@ -136,7 +124,7 @@ def _claim(stored: dict[str, Tensor], shapes: dict[str, tuple[int, ...]]) -> Non
             raise ValueError(f"{name} is quantized to {tensor.dtype}; use the unquantized weights")
 
 
-def _initial(name: str, shape: tuple[int, ...], std: float) -> Tensor:
+def untrained_tensor(name: str, shape: tuple[int, ...], std: float) -> Tensor:
     """An untrained bias, norm weight or matrix, which depends on its name alone."""
     if len(shape) == 1:
         return torch.full(shape, 0.0 if name.endswith(".bias") else 1.0, device="cpu")

@@ -1,0 +1,145 @@
+"""What a Hugging Face model holds besides the weights that megapos trains, kept for its export.
+
+A run stores this in a folder of its own, since the model may be changed or gone by the time of the export.
+That folder holds the model's files as they were, with two of ours: `RECORD` and `SPARE_WEIGHTS`.
+"""
+
+import json
+import logging
+import os
+import shutil
+import tempfile
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save_file
+from torch import Tensor
+
+from megapos.checkpoint import open_tensors
+from megapos.hub import Repository
+from megapos.models.huggingface.family import Config
+from megapos.models.huggingface.files import CONFIG, GENERATION_CONFIG
+
+logger = logging.getLogger(__name__)
+
+RECORD, SPARE_WEIGHTS = "origin.json", "spare.safetensors"
+# Files are chosen by name, because a folder may also hold its owner's data, which an export must not spread.
+TOKENIZER_FILES = (
+    "tokenizer*.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.*",
+    "vocab.*",
+    "merges.txt",
+    "*.model",
+)
+SETTINGS = (CONFIG, "*_config.json", "config_*.json", "modules.json")
+MODULE_FILES = ("*.json", "*.safetensors")
+PAPERS = ("README*", "LICEN[CS]E*", "NOTICE*", "USE_POLICY*")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The Hugging Face model that some weights began as.
+
+    Attributes:
+        name, revision: its hub name and commit, or its folder and None.
+        repository: where its files are now.
+        config: its `config.json`.
+        stop_ids: the ids at which transformers stops generating.
+        untrained: our modules for which it had no weights, such as a BERT's pooler.
+        spare: the file and the stored name of each weight that megapos has no use for, by today's name.
+    """
+
+    name: str
+    revision: str | None
+    repository: Repository
+    config: Config
+    stop_ids: tuple[int, ...]
+    untrained: tuple[str, ...]
+    spare: dict[str, tuple[Path, str]]
+
+    @classmethod
+    def stored_in(cls, folder: Path) -> "Origin":
+        """What `store` wrote."""
+        repository = Repository(str(folder))
+        try:
+            record, config = repository.read_object(RECORD), repository.read_object(CONFIG)
+            if record is None or config is None:
+                raise ValueError(f"it lacks {RECORD} or {CONFIG}")
+            spare = {name: (folder / SPARE_WEIGHTS, name) for name in record["spare"]}
+            stop_ids, untrained = read_stop_ids(repository, config), tuple(record["untrained"])
+            return cls(record["name"], record["revision"], repository, config, stop_ids, untrained, spare)
+        except (ValueError, KeyError) as error:
+            raise ValueError(f"{folder} is damaged ({error}); restore it, or remove it") from None
+
+    def store(self, folder: Path) -> None:
+        """Write a new `folder`, whole or not at all."""
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=f".{folder.name}.", dir=folder.parent) as scratch:
+            draft = Path(scratch, "draft")
+            draft.mkdir()
+            self.copy_files(draft, tokenizer=False)
+            record = {"name": self.name, "revision": self.revision, "untrained": self.untrained}
+            (draft / RECORD).write_text(json.dumps(record | {"spare": list(self.spare)}, indent=1), "utf-8")
+            if self.spare:
+                save_file(self.spare_tensors(), draft / SPARE_WEIGHTS)
+                shutil.copymode(draft / RECORD, draft / SPARE_WEIGHTS)  # safetensors lets only the owner read
+            for path in filter(Path.is_file, draft.rglob("*")):
+                with path.open("rb") as file:
+                    os.fsync(file.fileno())
+            draft.rename(folder)
+
+    def spare_tensors(self) -> dict[str, Tensor]:
+        stored = open_tensors({path for path, _ in self.spare.values()})
+        return {name: stored[stored_name][...].clone() for name, (_, stored_name) in self.spare.items()}
+
+    def copy_files(self, folder: Path, *, tokenizer: bool) -> None:
+        """Copy its settings, its licence and its card into `folder`, and if asked its tokenizer's files."""
+        for name in self._files(tokenizer):
+            try:
+                path = self.repository.find(name)
+            except ValueError as error:
+                if not _matches(name, PAPERS):
+                    raise ValueError(f"cannot read {self.name}: {error}") from None
+                logger.warning("going on without the %s of %s: %s", name, self.name, error)
+                continue
+            assert path is not None
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, folder / name)
+
+    def _files(self, tokenizer: bool) -> list[str]:
+        names = [
+            name
+            for name in self.repository.files()
+            if (tokenizer if _matches(name, TOKENIZER_FILES) else _matches(name, SETTINGS + PAPERS))
+        ]
+        if tokenizer:
+            names += self.repository.files("additional_chat_templates")
+        for module in self.repository.folders():  # sentence-transformers numbers its own, as in 1_Pooling
+            if "modules.json" in names and fnmatch(module, "[0-9]_*"):
+                names += [name for name in self.repository.files(module) if _matches(name, MODULE_FILES)]
+        return names
+
+
+def read_stop_ids(repository: Repository, config: Config) -> tuple[int, ...]:
+    """As in transformers, `config.json` counts only where there is no `generation_config.json`."""
+    generation = repository.read_object(GENERATION_CONFIG)
+    file, settings = (CONFIG, config) if generation is None else (GENERATION_CONFIG, generation)
+    ids = listed_ids(settings.get("eos_token_id"))
+    if not all(type(token) is int for token in ids):
+        raise ValueError(f"eos_token_id={json.dumps(ids)} in {file} must be an id or a list of ids")
+    return tuple(ids)
+
+
+def listed_ids(value: Any) -> list[Any]:
+    """A setting that holds null, one id or a list of them, as a list."""
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]
+
+
+def _matches(name: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatch(name, pattern) for pattern in patterns)
