@@ -3,8 +3,11 @@
 torchrun --standalone --nproc-per-node 2 examples/own_loop.py
 """
 
+import gc
+
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # torch would import it later, and then it keeps the default group alive
 from torch import Tensor, nn
 
 import megapos
@@ -43,8 +46,13 @@ def train(group: dist.ProcessGroup | None) -> list[float]:
     return losses
 
 
-if __name__ == "__main__":
-    dist.init_process_group("gloo")
+def main() -> None:
     losses = train(dist.group.WORLD)
     print(f"rank {dist.get_rank()}: the loss fell from {losses[0]:.3f} to {losses[-1]:.3f}")
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    main()
+    gc.collect()  # a group that a model still holds keeps its threads, and they can abort Python's exit
     dist.destroy_process_group()

@@ -3,8 +3,11 @@
 torchrun --standalone --nproc-per-node 2 examples/swap_gpt2.py
 """
 
+import gc
+
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # torch would import it later, and then it keeps the default group alive
 from torch import Tensor, nn
 from transformers import GPT2Config, GPT2LMHeadModel
 
@@ -29,10 +32,15 @@ def fused_loss(model: GPT2LMHeadModel, ids: Tensor) -> Tensor:
     return model.lm_head(hidden[:, :-1], ids[:, 1:])
 
 
-if __name__ == "__main__":
-    dist.init_process_group("gloo")
+def main() -> None:
     model, ids = small_gpt2(), torch.randint(50257, (2, 16))
     before = model(ids, labels=ids).loss
     split_vocabulary(model, dist.group.WORLD)
     print(f"rank {dist.get_rank()}: loss {before:.5f} before, {fused_loss(model, ids):.5f} after")
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    main()
+    gc.collect()  # a group that a model still holds keeps its threads, and they can abort Python's exit
     dist.destroy_process_group()

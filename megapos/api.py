@@ -17,6 +17,7 @@ from megapos.optim.decay import weight_decay_groups
 from megapos.optim.muon import Muon
 from megapos.parallel.grid import Grid
 from megapos.parallel.shard import Shard, named_shards
+from megapos.parallel.sharded_checkpoint import load_sharded, save_sharded
 from megapos.parallel.state import full_state_dict, load_full_state_dict
 
 __all__ = [
@@ -38,8 +39,10 @@ __all__ = [
     "init_method_normal",
     "load_full_state_dict",
     "load_pretrained",
+    "load_sharded",
     "named_shards",
     "position_ids",
+    "save_sharded",
     "scaled_init_method_normal",
     "sinusoid_encoding",
     "vocab_parallel_cross_entropy",

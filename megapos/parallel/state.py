@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from megapos.parallel.shard import Shard, parameter_shards
 
 
-def _entries(module: nn.Module) -> list[tuple[list[str], Tensor, Shard]]:
+def state_entries(module: nn.Module) -> list[tuple[list[str], Tensor, Shard]]:
     """Each tensor of the state dict once, with all of its names."""
     shards = parameter_shards(module)
     entries: dict[int, tuple[list[str], Tensor, Shard]] = {}
@@ -20,16 +20,17 @@ def _entries(module: nn.Module) -> list[tuple[list[str], Tensor, Shard]]:
 
 
 @torch.no_grad()
-def full_state_dict(module: nn.Module) -> dict[str, Tensor]:
+def full_state_dict(module: nn.Module, *, remove_duplicate: bool = False) -> dict[str, Tensor]:
     """A copy of any module's state dict with every sharded tensor made whole, on every rank.
 
     All ranks of the layers' groups must call it: it runs one all-gather for each sharded parameter.
-    A tied parameter is one tensor under each of its names, as in `module.state_dict()`.
+    A tied parameter is one tensor under each of its names, as in `module.state_dict()`. With
+    `remove_duplicate` it has only its first name, which is what safetensors can save.
     """
     state = {}
-    for names, tensor, shard in _entries(module):
+    for names, tensor, shard in state_entries(module):
         full = tensor.detach().clone() if shard.size == 1 else shard.gather(tensor, shard.dim)
-        state.update(dict.fromkeys(names, full))
+        state.update(dict.fromkeys(names[:1] if remove_duplicate else names, full))
     return state
 
 
@@ -46,7 +47,7 @@ def load_full_state_dict(module: nn.Module, state: Mapping[str, Any]) -> None:
     >>> full_state_dict(layer)["weight"].sum()
     tensor(6.)
     """
-    entries = _entries(module)
+    entries = state_entries(module)
     missing = [names[0] for names, _, _ in entries if not any(name in state for name in names)]
     unexpected = sorted(set(state).difference(*(names for names, _, _ in entries)))
     if missing or unexpected:

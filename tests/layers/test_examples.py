@@ -1,4 +1,9 @@
+import os
+import re
 import runpy
+import shlex
+import subprocess
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -8,6 +13,38 @@ from torch.testing import assert_close
 from tests.parallel.harness import assert_same_grads, on_ranks
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+
+# A gloo thread that lives until Python exits aborts it only now and then, so look for the thread itself.
+COUNT_THREADS_AT_EXIT = """
+import atexit, os, pathlib
+
+@atexit.register
+def count():
+    names = [path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")]
+    if "RANK" in os.environ:
+        print(f"{sum('gloo' in name for name in names)} gloo threads are left")
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "line"),
+    [
+        ("own_loop.py", r"fell from 5\.\d+ to 2\.\d+"),
+        ("swap_gpt2.py", r"loss (\d+\.\d{3})\d* before, \1\d* after"),
+    ],
+)
+def test_an_example_ends_cleanly_under_its_documented_command(tmp_path, name, line):
+    (command,) = re.findall(r"^torchrun .*", (EXAMPLES / name).read_text(), re.MULTILINE)
+    assert command in (EXAMPLES.parent / "docs/layers.md").read_text()
+    (tmp_path / "sitecustomize.py").write_text(COUNT_THREADS_AT_EXIT)
+    path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
+    environment = os.environ | {"PATH": path, "PYTHONPATH": str(tmp_path)}
+    done = subprocess.run(
+        shlex.split(command), cwd=EXAMPLES.parent, env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert len(re.findall(line, done.stdout)) == 2, done.stdout
+    assert re.findall(r"(\d) gloo threads", done.stdout) == ["0", "0"]
 
 
 @on_ranks(2)

@@ -162,7 +162,7 @@ def test_ddp_over_a_device_mesh_trains_as_one_process(group):
     assert_close(full_state_dict(model), dense.state_dict())
 
 
-def train_with_deepspeed(_):
+def train_with_deepspeed(_, folder):
     os.environ["DS_ACCELERATOR"] = "cpu"
     import deepspeed
 
@@ -189,10 +189,16 @@ def train_with_deepspeed(_):
             )
         with deepspeed.zero.GatheredParameters(list(model.parameters())):
             assert_close(full_state_dict(model), dense.state_dict())
+        engine.save_checkpoint(folder / str(stage))
+        engine.backward(engine(own(ids, grid.data)))
+        engine.step()
+        engine.load_checkpoint(folder / str(stage))
+        with deepspeed.zero.GatheredParameters(list(model.parameters())):
+            assert_close(full_state_dict(model), dense.state_dict())
 
 
-def test_a_users_deepspeed_engine_trains_as_one_process(own_ranks):
-    own_ranks(4, train_with_deepspeed)
+def test_a_users_deepspeed_engine_trains_as_one_process_and_reloads(own_ranks, tmp_path):
+    own_ranks(4, train_with_deepspeed, tmp_path)
 
 
 def test_megatron_core_agrees_on_shards_loss_and_gradients(own_ranks):
