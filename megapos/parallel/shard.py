@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from megapos.parallel.collectives import gather_from_group
 from megapos.parallel.grid import Group, group_rank, group_size
+from megapos.parallel.local_state import guard_state_dict
 
 
 def shard_range(length: int, rank: int, size: int) -> range:
@@ -97,6 +98,7 @@ class GroupModule(nn.Module):
         super().__init__()
         self.group = group
         self.shards: dict[str, Shard] = {}
+        guard_state_dict(self)
 
     def new_shard(self, name: str, shard: Shard) -> nn.Parameter:
         """Declare the parameter `name`, and return uninitialised storage for this rank's share of it."""
