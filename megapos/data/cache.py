@@ -1,20 +1,15 @@
 """Raw text is tokenized once, and found again by its content and its tokenizer."""
 
-import hashlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-import xxhash
-from filelock import FileLock
-
-from .config import DataConfig
-from .documents import file_format
-from .indexed import BIN
+from .config import DataConfig, TextOptions
+from .content import create_once, file_hashes, hash_of, require_unchanged, stamp
+from .formats import BIN, file_format
 from .tokenizer import Tokenizer
 
-VERSION = 2  # raise it when the same text would give other files
-QUICK_TO_HASH = 64 << 20  # bytes
+VERSION = 3  # raise it when the same text would give other files
 
 
 def cache_folder(config: DataConfig) -> Path:
@@ -22,61 +17,19 @@ def cache_folder(config: DataConfig) -> Path:
     return Path(config.cache_dir or default).expanduser().absolute()
 
 
-def tokenized(paths: Sequence[Path], tokenizer: Tokenizer, text_key: str, folder: Path) -> Path:
-    """The `.bin` in `folder` that holds the tokens of the raw files at `paths`."""
+def tokenized(
+    paths: Sequence[Path], tokenizer: Tokenizer, options: TextOptions, folder: Path
+) -> tuple[Path, list[str]]:
+    """The `.bin` in `folder` that holds the tokens of the raw files at `paths`, and each one's hash."""
+    stamps, hashes = list(map(stamp, paths)), file_hashes(paths, folder)
 
     def tokenize(output: Path) -> None:
         from .prepare import prepare
 
-        prepare(paths, output, tokenizer, text_key, quiet=True)
+        prepare(paths, output, tokenizer, options, quiet=True, check=lambda: require_unchanged(paths, stamps))
 
-    content, formats = _content_hash(paths, folder), list(map(file_format, paths))
-    key = _hash(VERSION, content, formats, text_key, tokenizer.definition, tokenizer.end_of_text)
-    return _once(folder / f"{key}{BIN}", tokenize)
-
-
-def cached_text(path: Path, compute: Callable[[], str]) -> Path:
-    """`path`, which holds the result of `compute` from this or an earlier call."""
-
-    def write(output: Path) -> None:
-        draft = output.with_suffix(".partial")
-        draft.write_text(compute(), "utf-8")
-        draft.replace(output)
-
-    return _once(path, write)
-
-
-def _once(path: Path, create: Callable[[Path], None]) -> Path:
-    """Create `path` unless it exists. Of several processes, one does the work while the others wait."""
-    if not path.exists():
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(path.with_suffix(".lock")):
-                if not path.exists():
-                    create(path)
-        except OSError as error:
-            raise ValueError(
-                f"cannot fill the cache in {path.parent} ({error}); set data.cache_dir"
-            ) from None
-    return path
-
-
-def _content_hash(paths: Sequence[Path], folder: Path) -> str:
-    def read_all() -> str:
-        return _hash(*map(_file_hash, paths))
-
-    stats = [path.stat() for path in paths]
-    if sum(stat.st_size for stat in stats) <= QUICK_TO_HASH:
-        return read_all()
-    # Each rank would read all of a large corpus again. Any write moves ctime, which no tool can set back.
-    stamps = [(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
-    return cached_text(folder / f"{_hash(list(map(str, paths)), stamps)}.hash", read_all).read_text()
-
-
-def _file_hash(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
-
-
-def _hash(*parts: object) -> str:
-    return xxhash.xxh3_128_hexdigest(repr(parts).encode())
+    formats = [file_format(path, options.format) for path in paths]
+    key = hash_of(
+        VERSION, hashes, formats, options, tokenizer.rules, tokenizer.opening_ids, tokenizer.end_of_text
+    )
+    return create_once(folder / f"{key}{BIN}", tokenize), hashes

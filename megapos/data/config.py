@@ -3,6 +3,20 @@
 from dataclasses import dataclass
 from typing import Any
 
+FORMATS = ("text", "jsonl", "csv", "tsv", "parquet")
+SPECIAL_TOKEN_RULES = ("parse", "text")
+TOKEN_DTYPES = ("uint8", "uint16", "uint32", "int16", "int32", "int64")
+
+
+@dataclass(frozen=True)
+class TextOptions:
+    """How raw files become tokens. Each field is the `DataConfig` setting of the same name."""
+
+    text_key: str = "text"
+    format: str | None = None
+    special_tokens: str = "parse"
+    start_token: bool = True
+
 
 @dataclass
 class DataConfig:
@@ -28,7 +42,7 @@ class DataConfig:
     """The token that ends each document. None is the one that the tokenizer names."""
 
     text_key: str = "text"
-    """The JSON key or Parquet column that holds the text."""
+    """The JSON key, or the CSV, TSV or Parquet column, that holds the text."""
 
     isolate_documents: bool | None = None
     """Restart attention and positions at each document. None is on for masked LM and off for causal LM."""
@@ -39,8 +53,33 @@ class DataConfig:
     cache_dir: str | None = None
     """Where tokenized text is kept. None is `$XDG_CACHE_HOME/megapos`, or else `~/.cache/megapos`."""
 
+    format: str | None = None
+    """`text`, `jsonl`, `csv`, `tsv` or `parquet`, for all the raw files. None goes by each file's name."""
+
+    special_tokens: str = "parse"
+    """What a special token is where the text spells one: that token (`parse`), or ordinary `text`."""
+
+    start_token: bool = True
+    """Begin each document as the tokenizer begins a text, for example with Llama's `<s>`."""
+
+    token_dtype: str | None = None
+    """The type of the tokens in a `.bin` file that has no header. None is `uint16`."""
+
+    @property
+    def text_options(self) -> TextOptions:
+        return TextOptions(self.text_key, self.format, self.special_tokens, self.start_token)
+
     def check(self) -> None:
-        """Raise ValueError for a number that is out of range."""
+        """Raise ValueError for a value that is out of range."""
+        for key, choices in (
+            ("format", (None, *FORMATS)),
+            ("special_tokens", SPECIAL_TOKEN_RULES),
+            ("token_dtype", (None, *TOKEN_DTYPES)),
+        ):
+            if getattr(self, key) not in choices:
+                raise ValueError(
+                    f"data.{key}={getattr(self, key)} must be one of {', '.join(filter(None, choices))}"
+                )
         if self.val_fraction is not None and not 0 < self.val_fraction < 1:
             raise ValueError(
                 f"data.val_fraction={self.val_fraction} must lie above 0 and below 1; "

@@ -1,10 +1,11 @@
 """Any number of token files, read as one stream of tokens."""
 
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
+from pathlib import Path
 
 import numpy as np
 import xxhash
@@ -12,23 +13,34 @@ import xxhash
 from .token_file import TokenFile
 
 
-@dataclass(frozen=True)
+def joint_hash(hashes: Iterable[str]) -> str:
+    return xxhash.xxh3_64_hexdigest(" ".join(hashes).encode())
+
+
+@dataclass(frozen=True, eq=False)
 class Corpus:
-    """Tokens `start` to `stop` of `files` laid end to end. Its methods count positions from `start`."""
+    """Tokens `start` to `stop` of `files` laid end to end. Its methods count positions from `start`.
+
+    `origins` has a hash of each file that the user named, by its path: the raw file, where one was tokenized.
+    """
 
     name: str
     files: Sequence[TokenFile]
     vocab_size: int
     start: int
     stop: int
+    origins: Mapping[Path, str] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return self.stop - self.start
 
     @property
     def identity(self) -> dict[str, int | str]:
-        content = " ".join(file.identity for file in self.files)
-        return {"content": xxhash.xxh3_64_hexdigest(content.encode()), "start": self.start, "stop": self.stop}
+        return {
+            "content": joint_hash(file.digest for file in self.files),
+            "start": self.start,
+            "stop": self.stop,
+        }
 
     def split(self, held_out: int) -> "tuple[Corpus, Corpus]":
         """All but the last `held_out` tokens, and those."""
@@ -49,7 +61,8 @@ class Corpus:
             row[file.document_starts(start, stop, end_of_text_id) - start + column] = True
 
     @cached_property
-    def _edges(self) -> list[int]:
+    def edges(self) -> list[int]:
+        """Where each file begins and the last one ends, counted from the first file and not from `start`."""
         return list(accumulate(map(len, self.files), initial=0))
 
     def _stretches(self, position: int, count: int) -> Iterator[tuple[TokenFile, int, int, int]]:
@@ -57,7 +70,7 @@ class Corpus:
         first = at = self.start + position
         last = min(first + count, self.stop)
         while at < last:
-            index = bisect_right(self._edges, at) - 1
-            base, end = self._edges[index], min(self._edges[index + 1], last)
+            index = bisect_right(self.edges, at) - 1
+            base, end = self.edges[index], min(self.edges[index + 1], last)
             yield self.files[index], at - base, end - base, at - first
             at = end

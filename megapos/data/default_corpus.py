@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from .cache import cached_text
+from .content import cached_text
 
 # Packages that every distribution of Python includes, unlike `tkinter` or `test`.
 PACKAGES = "asyncio collections email http importlib json logging multiprocessing unittest urllib xml"

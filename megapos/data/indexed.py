@@ -4,31 +4,27 @@ import json
 import shutil
 import struct
 from bisect import bisect_left
-from dataclasses import asdict, dataclass
-from functools import cached_property
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 
+from .content import remembered
+from .formats import IDX, META, beside
 from .token_file import MappedFile, TokenFile, fingerprint, open_flat
-
-BIN, IDX, META = ".bin", ".idx", ".meta.json"
 
 HEADER = struct.Struct("<9sQBQQ")  # magic, version, token type, sequences, documents + 1
 MAGIC = b"MMIDIDX\0\0"
 TOKEN_TYPES = {1: "|u1", 2: "|i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 LONGEST_SEQUENCE = 2**31 - 1
-
-
-def beside(path: Path, suffix: str) -> Path:
-    """Another file of the set that the `.bin` at `path` belongs to."""
-    return path.with_name(path.name.removesuffix(BIN) + suffix)
+CHECK_SIZE = 1 << 18  # entries of the index at a time
 
 
 @dataclass(frozen=True)
 class Metadata:
-    """`PREFIX.meta.json`: what Megatron's own header leaves out."""
+    """`PREFIX.meta.json`: what Megatron's own header leaves out. Version 1 has no field with a default."""
 
     tokenizer: str
     tokenizer_identity: str
@@ -40,7 +36,12 @@ class Metadata:
     digest: str
     """A hash of every token."""
     fingerprint: str
-    """A hash of a few stretches of the pair, quick enough to check whenever it is opened."""
+    """A hash of a few stretches of the pair. It stands in for `index_digest` where that is None."""
+    index_digest: str | None = None
+    opening_ids: list[int] = field(default_factory=list)
+    """What each document begins with."""
+    special_tokens: str = "text"
+    spelled_special_tokens: int = 0
 
     def save(self, path: Path) -> None:
         beside(path, META).write_text(json.dumps(asdict(self), indent=2) + "\n")
@@ -58,29 +59,44 @@ class Metadata:
 class IndexedFile(TokenFile):
     """A Megatron pair. Its documents are the index's, whether or not they end in an end-of-text token."""
 
-    def __init__(self, path: Path) -> None:
-        self._index = MappedFile(beside(path, IDX))
-        dtype, self._sequences, self._boundaries = _read_header(self._index)
-        super().__init__(path, dtype)
+    def __init__(self, path: Path, cache: Path | None = None) -> None:
+        self._index = index = MappedFile(beside(path, IDX), cache)
+        dtype, self._sequences, self._boundaries = _read_header(index)
+        super().__init__(path, dtype, cache=cache)
+        if fault := remembered("fault", [index.path], cache, self._fault):
+            raise ValueError(f"{index.path} is damaged: {fault}; copy or prepare it again")
         lengths, pointers, _ = self._tables()
         tokens = int(pointers[-1]) // self.dtype.itemsize + int(lengths[-1]) if self._sequences else 0
-        self._expect_size(tokens, self._index.path.name)
+        self._expect_size(tokens, index.path.name)
         self.metadata = Metadata.load(path)
+        self.stored_frame = len(self.metadata.opening_ids) + 1 if self.metadata else 0
 
-    @cached_property
-    def identity(self) -> str:
-        return self.metadata.digest if self.metadata else self.fingerprint()
+    @property
+    def index_digest(self) -> str:
+        return self._index.digest
 
     def fingerprint(self) -> str:
         return fingerprint(self.tokens, self._index.array("u1"))
 
     def check(self, vocab_size: int) -> None:
         super().check(vocab_size)
-        if self.metadata and self.metadata.fingerprint != self.fingerprint():
+        index_digest, record = self.index_digest, self.metadata
+        if record and (
+            record.digest != self.digest
+            or record.index_digest not in (None, index_digest)
+            or record.fingerprint != self.fingerprint()
+        ):
             raise ValueError(
                 f"{self.path} and its {IDX} are not the pair that {beside(self.path, META).name} describes; "
                 "copy or prepare the set again"
             )
+
+    def document_table(self, end_of_text_id: int | None, cache: Path) -> tuple[int, Callable[[int], int]]:
+        def position(number: int) -> int:
+            _, pointers, boundaries = self._tables()
+            return int(pointers[boundaries[number]]) // self.dtype.itemsize
+
+        return bisect_left(self._tables()[2], self._sequences), position
 
     def document_starts(self, start: int, stop: int, end_of_text_id: int | None) -> np.ndarray:
         _, pointers, boundaries = self._tables()
@@ -93,12 +109,31 @@ class IndexedFile(TokenFile):
 
     def _tables(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each sequence's length, each sequence's start in bytes, and each document's first sequence."""
-        count = self._sequences
+        count, index = self._sequences, self._index.array("u1")
         return (
-            self._index.array("<i4", HEADER.size, count),
-            self._index.array("<i8", HEADER.size + 4 * count, count),
-            self._index.array("<i8", HEADER.size + 12 * count, self._boundaries),
+            np.frombuffer(index, "<i4", count, HEADER.size),
+            np.frombuffer(index, "<i8", count, HEADER.size + 4 * count),
+            np.frombuffer(index, "<i8", self._boundaries, HEADER.size + 12 * count),
         )
+
+    def _fault(self) -> str | None:
+        """What is wrong with the tables, if anything."""
+        lengths, pointers, boundaries = self._tables()
+        position = 0
+        for first in range(0, len(lengths), CHECK_SIZE):
+            sizes = lengths[first : first + CHECK_SIZE].astype(np.int64) * self.dtype.itemsize
+            ends = position + sizes.cumsum()
+            if (wrong := (sizes < 0) | (pointers[first : first + CHECK_SIZE] != ends - sizes)).any():
+                return f"sequence {first + wrong.argmax()} does not lie right after the one before it"
+            position = ends[-1]
+        # Megatron's builder leaves the table at [0] if it is never told where a document ends.
+        if len(boundaries) == 0 or boundaries[0] != 0 or not 0 <= boundaries[-1] <= len(lengths):
+            return f"its documents do not lie within sequences 0 to {len(lengths)}"
+        for first in range(0, len(boundaries), CHECK_SIZE):
+            part = boundaries[first : first + CHECK_SIZE + 1]
+            if (wrong := part[1:] < part[:-1]).any():
+                return f"document {first + wrong.argmax()} ends before it begins"
+        return None
 
 
 def _read_header(index: MappedFile) -> tuple[str, int, int]:
@@ -109,6 +144,8 @@ def _read_header(index: MappedFile) -> tuple[str, int, int]:
         cause = "does not start with MMIDIDX, so it is not a Megatron index"
     elif index.size < expected:
         cause = f"is truncated: it has {index.size} bytes and needs {expected}"
+    elif index.size not in (expected, expected + sequences):  # a multimodal index adds a byte a sequence
+        cause = f"has {index.size} bytes, but its header describes {expected}"
     elif version != 1:
         cause = f"has version {version}, not 1"
     elif code not in TOKEN_TYPES:
@@ -118,13 +155,13 @@ def _read_header(index: MappedFile) -> tuple[str, int, int]:
     raise ValueError(f"{index.path} {cause}; copy or prepare it again")
 
 
-def open_token_file(path: Path) -> TokenFile:
-    """The `.bin` at `path`, in whichever of the three formats it has."""
+def open_token_file(path: Path, dtype: str | None = None, cache: Path | None = None) -> TokenFile:
+    """The `.bin` at `path`, in whichever of the three formats it has. `dtype` is for one with no header."""
     if beside(path, IDX).exists():
-        return IndexedFile(path)
+        return IndexedFile(path, cache)
     if beside(path, META).exists():
         raise ValueError(f"{beside(path, IDX)} is missing; copy or prepare the set again")
-    return open_flat(path)
+    return open_flat(path, dtype, cache)
 
 
 def write_index(path: Path, dtype: np.dtype, ends: BinaryIO) -> None:

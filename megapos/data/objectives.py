@@ -2,14 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 import torch
 
 from .batch import IGNORE, Batch
 from .corpus import Corpus
+from .framing import Frame, Slots
 from .order import keyed_hash
 
 Window = tuple[Corpus, int]  # a corpus, and the number of a window in it
@@ -92,18 +94,16 @@ class MaskedLM(Objective):
         vocab_size: random tokens are below this.
         special_ids: are never chosen, and never put in as a random token.
         mask_id: stands in for a hidden token.
-        start_id: begins every row, unless it is None.
     """
 
     rate: float
     vocab_size: int
     special_ids: Collection[int]
     mask_id: int
-    start_id: int | None = None
 
     @property
     def stride(self) -> int:
-        return self.context - (self.start_id is not None)
+        return self.context
 
     @property
     def width(self) -> int:
@@ -111,10 +111,6 @@ class MaskedLM(Objective):
 
     def batch(self, windows: Sequence[Window], keys: np.ndarray, first_sample: int) -> Batch:
         tokens, real, begins = self._read(windows, len(keys))
-        if self.start_id is not None:
-            tokens = np.insert(tokens, 0, self.start_id, axis=1)
-            real = np.insert(real, 0, True, axis=1)
-            begins = np.insert(begins, 0, False, axis=1)
         begins[:, 1:] |= real[:, :-1] & ~real[:, 1:]  # padding is a document of its own
 
         bits = keyed_hash(keys[:, None], np.arange(self.context))
@@ -138,3 +134,54 @@ class MaskedLM(Objective):
     @cached_property
     def _ordinary_ids(self) -> np.ndarray:
         return np.setdiff1d(np.arange(self.vocab_size), list(self.special_ids))
+
+
+@dataclass(frozen=True)
+class FramedMaskedLM(MaskedLM):
+    """Masked LM for a tokenizer that frames its inputs. An input is a document's part of a row if documents
+    are isolated, and otherwise the whole row. `framing.py` explains the windows.
+
+    Attributes:
+        frame: what each input begins and ends with.
+        cache: keeps the positions of documents, for files that have no index.
+    """
+
+    frame: Frame
+    cache: Path
+    _slots: dict[Corpus, Slots] = field(default_factory=dict, compare=False, repr=False)
+
+    @property
+    def stride(self) -> int:
+        return self.context - len(self.frame)
+
+    def count(self, corpus: Corpus, *, partial: bool) -> int:
+        whole, rest = divmod(len(self._slots_of(corpus) if self.isolate else corpus), self.stride)
+        return whole + (partial and rest > 0)
+
+    def _read(self, windows: Sequence[Window], rows: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        tokens = np.zeros((rows, self.context), np.int64)
+        real, begins = np.zeros((2, rows, self.context), bool)
+        for row, (corpus, window) in enumerate(windows):
+            column = 0
+            for ids in self._inputs(corpus, window):
+                tokens[row, column : column + len(ids)] = ids
+                begins[row, column] = column > 0
+                column += len(ids)
+            real[row, :column] = True
+        return tokens, real, begins
+
+    def _inputs(self, corpus: Corpus, window: int) -> list[list[int]]:
+        start, stop = window * self.stride, min((window + 1) * self.stride, len(corpus))
+        if self.isolate:
+            slots = self._slots_of(corpus)
+            start, stop = slots.position(start), slots.position(start + self.stride)
+        tokens, begins = np.zeros(stop - start, np.int64), np.zeros(stop - start, bool)
+        corpus.read(start, tokens)
+        if self.isolate:
+            corpus.mark_documents(start, begins, self.end_of_text_id)
+        return self.frame.inputs(tokens, begins)
+
+    def _slots_of(self, corpus: Corpus) -> Slots:
+        if corpus not in self._slots:
+            self._slots[corpus] = Slots(corpus, self.frame, self.cache)
+        return self._slots[corpus]

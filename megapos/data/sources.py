@@ -3,12 +3,19 @@
 import glob
 import math
 import os
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .indexed import BIN, IDX, META
+from .formats import BIN, IDX, META, is_token_file
+
+# What a published data set has beside its data.
+PAPERS = re.compile(
+    r"(readme|licen[cs]e|copying|notice|citation)(\.(md|txt|rst|cff))?|dataset_(infos?|dict)\.json",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -19,13 +26,13 @@ class Source:
         name: how messages refer to it.
         weight: its share of the samples, relative to the other weights.
         entries: the files of each path, glob or prefix in it: either all raw files, or all `.bin` files.
-        text_key: takes the place of `data.text_key`, unless it is None.
+        built_in: whether it is the default corpus, to which `data.text_key` and `data.format` do not apply.
     """
 
     name: str
     weight: float
     entries: list[list[Path]]
-    text_key: str | None = None
+    built_in: bool = False
 
     @property
     def paths(self) -> list[Path]:
@@ -67,10 +74,10 @@ def find_files(name: str) -> list[Path]:
     """The files that a file's name, a Megatron prefix, a folder or a glob stands for, in sorted order.
 
     The first of the four that exists counts, and a final slash rules out the prefix. A Megatron set is
-    listed as its `.bin`.
+    listed as its `.bin`. A file that links lead to by several names is listed once.
     """
     path = Path(name).expanduser().absolute()
-    if path.is_file():
+    if path.exists() and not path.is_dir():
         found = [path]
     elif Path(f"{path}{IDX}").is_file() and not name.endswith("/"):
         found = [Path(f"{path}{IDX}")]
@@ -81,10 +88,17 @@ def find_files(name: str) -> list[Path]:
         found = [file for match in matches for file in _files_under(match)]
     if not name or not found:
         raise ValueError(f"{name!r} matches no file; name a file, a folder, a glob or a Megatron prefix")
-    files = sorted({_bin_of(file.absolute()) for file in found})
-    tokens = [file for file in files if file.suffix == BIN]
+    files = distinct(sorted({_bin_of(file.absolute()) for file in found}))
+    for file in files:
+        if not file.exists():
+            raise ValueError(f"{file} is a link to a file that is gone; mend it or remove it")
+        if not file.is_file():
+            raise ValueError(
+                f"{file} is a pipe or a device, and data is read more than once; save it to a file"
+            )
+    tokens = list(filter(is_token_file, files))
     if 0 < len(tokens) < len(files):
-        other = next(file for file in files if file.suffix != BIN)
+        other = next(file for file in files if not is_token_file(file))
         raise ValueError(
             f"{name} mixes token files ({tokens[0].name}) with others ({other.name}); "
             "name one kind, with a glob such as *.bin or *.txt"
@@ -97,18 +111,48 @@ def _glob(pattern: str) -> list[Path]:
     return [Path(match) for match in glob.glob(pattern, recursive=True)]  # noqa: PTH207
 
 
+def distinct(paths: Iterable[Path]) -> list[Path]:
+    """Each file once, under the first of its names."""
+    first_names: dict[Path, Path] = {}
+    for path in paths:
+        first_names.setdefault(path.resolve(), path)
+    return list(first_names.values())
+
+
 def _files_under(path: Path) -> list[Path]:
-    # A broken link stays in the list: opening it says so, where skipping it would lose data in silence.
-    return [file for file in _glob(f"{glob.escape(str(path))}/**") or [path] if not file.is_dir()]
+    """A file itself, or the data in a folder: all but hidden files, and papers such as its README."""
+    if not path.is_dir():
+        return [path]
+    files, seen = [], {path.resolve()}
+    for folder, folders, names in os.walk(path, onerror=_raise, followlinks=True):
+        visible = sorted(name for name in folders if not name.startswith("."))
+        folders.clear()
+        for name in visible:  # links may lead in a circle
+            if (real := Path(folder, name).resolve()) not in seen:
+                seen.add(real)
+                folders.append(name)
+        files += [
+            Path(folder, name) for name in names if not name.startswith(".") and not PAPERS.fullmatch(name)
+        ]
+    return files
+
+
+def _raise(error: OSError) -> None:
+    raise error  # passing over a folder that cannot be listed would lose data in silence
 
 
 def _bin_of(path: Path) -> Path:
-    for suffix in (IDX, META):
+    for suffix, tokens_suffix in (
+        (IDX, BIN),
+        (META, BIN),
+        (IDX.upper(), BIN.upper()),
+        (META.upper(), BIN.upper()),
+    ):
         if path.name.endswith(suffix):
-            tokens = path.with_name(path.name.removesuffix(suffix) + BIN)
+            tokens = path.with_name(path.name.removesuffix(suffix) + tokens_suffix)
             if tokens.exists():
                 return tokens
-            if suffix == IDX:
+            if suffix.lower() == IDX:
                 raise ValueError(f"{tokens} is missing beside {path.name}; copy it again")
     return path
 

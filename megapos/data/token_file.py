@@ -2,36 +2,70 @@
 
 import mmap
 import struct
-from functools import cached_property, lru_cache
+from collections.abc import Callable
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
 import xxhash
+
+from .content import create_once, file_hashes, stamp
+from .formats import refuse_signature
 
 LLMC_HEADER_SIZE = 1024
 LLMC_TYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}  # by magic number and version
 
 SPOTS, SPOT_SIZE = 32, 1 << 12  # what is read of a large array to check it and to fingerprint it
 SMALL = 1 << 22  # an array of up to this many items is read whole
+LARGEST_VOCABULARY = 1 << 18  # about that of any published tokenizer
 
 
 class MappedFile:
-    """A read-only file that is mapped while in use, as a corpus may have more shards than we may open."""
+    """A read-only file that is mapped while in use, as a corpus may have more shards than we may open.
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.stat = path.stat()
-        self.size = self.stat.st_size
+    `cache` is the folder in which its hash is remembered.
+    """
+
+    def __init__(self, path: Path, cache: Path | None = None) -> None:
+        self.path, self.cache = path, cache
+        self._stamp = stamp(path)
+        self.size = self._stamp[0]
+        self._digest: str | None = None
+
+    @property
+    def digest(self) -> str:
+        """A hash of every byte."""
+        if self._digest is None:
+            (digest,) = file_hashes([self.path], self.cache)
+            self.verify()
+            self._digest = digest
+        return self._digest
+
+    def verify(self) -> None:
+        """Raise if the content is not what it was. A file that was only touched is hashed again."""
+        try:
+            now = stamp(self.path)
+        except FileNotFoundError:
+            raise ValueError(f"{self.path} was removed while it was in use; put it back and resume") from None
+        if now != self._stamp:
+            if (
+                self._digest is None
+                or now[0] != self.size
+                or file_hashes([self.path], self.cache) != [self._digest]
+            ):
+                raise ValueError(
+                    f"{self.path} changed while it was in use; put the earlier file back and resume, "
+                    "or start a new run"
+                )
+            self._stamp = now
 
     def array(self, dtype: np.dtype | str, offset: int = 0, count: int = -1) -> np.ndarray:
-        return np.frombuffer(_map(self), dtype, count, offset)
+        self.verify()
+        return np.frombuffer(_map(self, self._stamp), dtype, count, offset)
 
 
 @lru_cache(maxsize=128)
-def _map(file: MappedFile) -> mmap.mmap | bytes:
-    now = file.path.stat()
-    if (now.st_size, now.st_mtime_ns) != (file.size, file.stat.st_mtime_ns):
-        raise ValueError(f"{file.path} changed while it was in use; start the run again")
+def _map(file: MappedFile, version: tuple[int, ...]) -> mmap.mmap | bytes:
     if file.size == 0:
         return b""
     with file.path.open("rb") as stream:
@@ -59,12 +93,18 @@ def fingerprint(*arrays: np.ndarray) -> str:
 
 
 class TokenFile:
-    """Tokens back to back, as in nanoGPT's `.bin`, where an end-of-text token follows each document."""
+    """Tokens back to back, as in nanoGPT's `.bin`, where an end-of-text token follows each document.
 
-    def __init__(self, path: Path, dtype: str = "<u2", offset: int = 0) -> None:
+    Attributes:
+        stored_frame: how many tokens of its frame each document is known to have in the file.
+    """
+
+    stored_frame = 0
+
+    def __init__(self, path: Path, dtype: str = "<u2", offset: int = 0, cache: Path | None = None) -> None:
         self.path = path
         self.dtype = np.dtype(dtype)
-        self._file = MappedFile(path)
+        self._file = MappedFile(path, cache)
         self._offset = offset
         self._length = (self._file.size - offset) // self.dtype.itemsize
 
@@ -75,14 +115,24 @@ class TokenFile:
     def tokens(self) -> np.ndarray:
         return self._file.array(self.dtype, self._offset, self._length)
 
-    @cached_property
-    def identity(self) -> str:
-        """Stands for the content."""
+    @property
+    def digest(self) -> str:
+        """A hash of every token."""
+        return self._file.digest
+
+    @property
+    def index_digest(self) -> str | None:
+        """A hash of the index, if there is one."""
+        return None
+
+    def fingerprint(self) -> str:
+        """A hash of some stretches, by which checkpoints of version 1 know a file."""
         return fingerprint(self.tokens)
 
     def read(self, start: int, stop: int, vocab_size: int) -> np.ndarray:
         """Tokens `start` to `stop`, all known to be within the vocabulary."""
-        tokens = self.tokens[start:stop]
+        tokens = self.tokens[start:stop].copy()
+        self._file.verify()  # it may have been written to during the copy
         if len(tokens) and (tokens.max() >= vocab_size or (self.dtype.kind == "i" and tokens.min() < 0)):
             at = int(np.argmax((tokens >= vocab_size) | (tokens < 0)))
             raise ValueError(
@@ -93,15 +143,30 @@ class TokenFile:
         return tokens
 
     def check(self, vocab_size: int) -> None:
-        """Find a wrong vocabulary now and not hours into a run, as far as a bounded scan can."""
+        """Find a wrong vocabulary now, as far as a bounded scan can, and fix the content that may be read."""
         for start, stop in spots(len(self)):
             self.read(start, stop, vocab_size)
+        _ = self.digest
 
     def document_starts(self, start: int, stop: int, end_of_text_id: int | None) -> np.ndarray:
         """The positions from `start` to `stop` at which a document begins."""
         before = max(start - 1, 0)
         starts = before + 1 + np.flatnonzero(self.tokens[before : stop - 1] == end_of_text_id)
         return starts if start else np.append(0, starts)
+
+    def document_table(self, end_of_text_id: int | None, cache: Path) -> tuple[int, Callable[[int], int]]:
+        """How many documents there are, and the position of each by its number."""
+
+        def scan(output: Path) -> None:
+            with (draft := output.with_suffix(".partial")).open("wb") as table:
+                for start in range(0, len(self), SMALL):
+                    starts = self.document_starts(start, min(start + SMALL, len(self)), end_of_text_id)
+                    table.write(starts.astype("<i8").data)
+            draft.replace(output)
+
+        name = f"{self.digest}-{self.dtype.name}-{end_of_text_id}.starts"
+        table = TokenFile(create_once(cache / "files" / name, scan), "<i8")
+        return len(table), lambda number: int(table.tokens[number])
 
     def _expect_size(self, tokens: int, according_to: str) -> None:
         expected = self._offset + tokens * self.dtype.itemsize
@@ -115,28 +180,64 @@ class TokenFile:
 class LlmcShard(TokenFile):
     """An llm.c shard: a header, then tokens with the delimiter before each document."""
 
-    def __init__(self, path: Path, magic: int, version: int, count: int) -> None:
+    def __init__(self, path: Path, magic: int, version: int, count: int, cache: Path | None) -> None:
         if (magic, version) not in LLMC_TYPES:
             raise ValueError(
                 f"{path} is an llm.c shard with magic number {magic} and version {version}; "
                 f"the pairs that can be read are {list(LLMC_TYPES)}"
             )
-        super().__init__(path, LLMC_TYPES[magic, version], LLMC_HEADER_SIZE)
+        super().__init__(path, LLMC_TYPES[magic, version], LLMC_HEADER_SIZE, cache)
+        if count < 0:
+            raise ValueError(f"{path} has a header that counts {count} tokens; copy or prepare it again")
         self._expect_size(count, "its header")
 
     def document_starts(self, start: int, stop: int, end_of_text_id: int | None) -> np.ndarray:
         return start + np.flatnonzero(self.tokens[start:stop] == end_of_text_id)
 
 
-def open_flat(path: Path) -> TokenFile:
-    """A `.bin` that has no index: an llm.c shard if it starts like one, and otherwise nanoGPT's."""
+class BareFile(TokenFile):
+    """A `.bin` with neither an index nor a header, so that nothing records the width of its tokens."""
+
+    def __init__(self, path: Path, dtype: str | None, cache: Path | None) -> None:
+        super().__init__(path, np.dtype(dtype or "uint16").newbyteorder("<").str, cache=cache)
+        self._dtype_is_stated = dtype is not None
+        if self._file.size % self.dtype.itemsize:
+            size = "an odd number of" if self._file.size % 2 else self._file.size
+            raise ValueError(
+                f"{path} has {size} bytes, but is read as {self.dtype.name} tokens: it is truncated, has "
+                "lost its .idx or holds another type; copy it again, or set data.token_dtype"
+            )
+
+    def check(self, vocab_size: int) -> None:
+        if not self._dtype_is_stated and self.looks_wider(vocab_size):
+            raise ValueError(
+                f"{self.path} has no header, and its tokens look wider than the 16 bits that such a file has "
+                "by default; set data.token_dtype to uint32 or int64, or to uint16 if that is right"
+            )
+        super().check(vocab_size)
+
+    def looks_wider(self, vocab_size: int = LARGEST_VOCABULARY) -> bool:
+        """Whether it makes sense as 32-bit tokens. Real 16-bit tokens, read in pairs, give huge numbers."""
+        if self._file.size % 4 or not self._file.size:
+            return False
+        pairs = self._file.array("<u4")
+        highest = max(int(pairs[start:stop].max()) for start, stop in spots(len(pairs)))
+        tiny_vocabulary = vocab_size < 256  # such as DNA's, in which a pair of real tokens is a small number
+        return 0 < highest < (1 << 16 if tiny_vocabulary else max(vocab_size, LARGEST_VOCABULARY))
+
+
+def open_flat(path: Path, dtype: str | None = None, cache: Path | None = None) -> TokenFile:
+    """A `.bin` that has no index: an llm.c shard if it starts like one, and otherwise tokens of `dtype`."""
     with path.open("rb") as file:
-        magic, version, count = struct.unpack("<3i", file.read(12).ljust(12, b"\0"))
-    if any(magic == known for known, _ in LLMC_TYPES):
-        return LlmcShard(path, magic, version, count)
-    if path.stat().st_size % 2:
-        raise ValueError(
-            f"{path} has an odd number of bytes, but a .bin with no .idx beside it holds 16-bit tokens: "
-            "it is truncated or has lost its .idx; copy it again"
-        )
-    return TokenFile(path)
+        head = file.read(LLMC_HEADER_SIZE)
+    magic, version, count = struct.unpack("<3i", head[:12].ljust(12, b"\0"))
+    # A header with an unknown or damaged magic number must not be trained on as tokens.
+    body_size = path.stat().st_size - LLMC_HEADER_SIZE
+    counts_the_rest = count > 0 and body_size in (2 * count, 4 * count)
+    is_padded = body_size > 0 and not any(head[12:]) and version in {known for _, known in LLMC_TYPES}
+    header_like = is_padded or (counts_the_rest and head.count(0) > LLMC_HEADER_SIZE - 64)
+    if header_like or magic in {known for known, _ in LLMC_TYPES}:
+        return LlmcShard(path, magic, version, count, cache)
+    if dtype is None:
+        refuse_signature(path, head)
+    return BareFile(path, dtype, cache)

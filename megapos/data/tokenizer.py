@@ -1,16 +1,21 @@
-"""Text to ids and back: raw bytes, or any tokenizer of the `tokenizers` library."""
+"""Text to ids and back, as `transformers.AutoTokenizer` does it: raw bytes, or any `tokenizer.json`."""
 
 import json
+import re
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import xxhash
 
-# GPT-2 and BERT leave their special tokens out of their configs, because transformers knows them by heart.
+from .tokenizer_classes import FRAMES
+from .tokenizer_files import CONFIG, DEFINITION, TokenizerFiles
+
+# For a tokenizer whose files name no tokens, as when tokenizer.json is all there is.
 CONVENTIONAL_TOKENS = {
     "eos_token": ("<|endoftext|>", "</s>"),
     "sep_token": ("[SEP]",),
@@ -19,131 +24,238 @@ CONVENTIONAL_TOKENS = {
     "pad_token": ("[PAD]", "<pad>"),
     "unk_token": ("[UNK]", "<unk>"),
 }
+# Our key in tokenizer_config.json for an end token that is an ordinary one. As `eos_token`, transformers
+# would make it special, and cut it out of the words that contain it.
+ORDINARY_END = "end_of_text"
 
 # Tells apart tokenizers that share a vocabulary but fold case, accents, digits or spaces differently.
 PROBE = "The naïve Café's  1234567 tokenizers,\r\n\n\tunbelievably ﬁne: 東京 e\u0301 🙂 "
+INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 
 
 class Tokenizer(ABC):
-    """What training needs of a tokenizer; `load_tokenizer` makes one.
+    """What training, evaluation and generation need of a tokenizer; `load_tokenizer` makes one.
 
     Attributes:
         name: what `load_tokenizer` finds it by.
-        definition: the text of its `tokenizer.json`.
+        files: all that it was read from, chat templates included.
         vocab_size: one more than the highest id.
         end_of_text: the token that ends a document, whose id is `end_of_text_id`.
         mask_id: the id of `[MASK]`, or None.
-        start_id: the id of BERT's `[CLS]`, or None.
         special_ids: the ids that stand for no text.
+        added_tokens: the tokens that it finds in a text by their spelling, before it splits the rest.
+        opening_ids, closing_ids: its frame, which it puts around a text: `<s>`, or `[CLS]` and `[SEP]`.
     """
 
+    added_tokens: tuple[str, ...]
+    opening_ids: tuple[int, ...] = ()
+    closing_ids: tuple[int, ...] = ()
+
     def __init__(
-        self, name: str, definition: str, vocabulary: dict[str, int], special: Iterable[str], config: dict
+        self,
+        name: str,
+        files: TokenizerFiles,
+        vocabulary: dict[str, int],
+        special: set[str],
+        end_of_text: str | None,
     ) -> None:
-        self.name = name
-        self.definition = definition
-        self.vocab_size = max(vocabulary.values()) + 1
-        self._vocabulary = vocabulary
-        self._config = config
-        self.end_of_text: str = config.get("eos_token") or config.get("sep_token", "")
+        self.name, self.files, self._vocabulary = name, files, vocabulary
+        self.vocab_size = max(vocabulary.values(), default=0) + 1
+        conventional = {
+            role: token
+            for role, usual in CONVENTIONAL_TOKENS.items()
+            for token in usual[::-1]
+            if token in special
+        }
+        roles = conventional | files.named_tokens
+        self.end_of_text: str = (
+            end_of_text
+            or files.settings.get(ORDINARY_END)
+            or roles.get("eos_token")
+            or roles.get("sep_token", "")
+        )
         if self.end_of_text not in vocabulary:
             cause = f"has no token {self.end_of_text!r}" if self.end_of_text else "names no end-of-text token"
             raise ValueError(
-                f"tokenizer {name} {cause}; choose one with data.end_of_text or --end-of-text "
+                f"it {cause}; choose one with data.end_of_text or --end-of-text "
                 f"(its special tokens include {sorted(special)[:8]})"
             )
         self.end_of_text_id = vocabulary[self.end_of_text]
-        self.mask_id = vocabulary.get(config.get("mask_token", ""))
-        self.start_id = vocabulary.get(config.get("cls_token", ""))
-        roles = {self.end_of_text_id, self.mask_id, self.start_id}
-        self.special_ids = frozenset(i for i in (*roles, *map(vocabulary.get, special)) if i is not None)
+        self.mask_id = vocabulary.get(roles.get("mask_token", ""))
+        self._special = special | set(files.named_tokens.values())
+        self.special_ids = frozenset(vocabulary[token] for token in (*self._special, self.end_of_text))
+
+        self._named_tokens = dict(files.named_tokens or conventional)
+        self._extra_settings = {}
+        if self.end_of_text != (roles.get("eos_token") or roles.get("sep_token")):
+            if self.end_is_special and ORDINARY_END not in files.settings:
+                self._named_tokens["eos_token"] = self.end_of_text
+            else:
+                self._extra_settings[ORDINARY_END] = self.end_of_text
 
     @abstractmethod
-    def encode_batch(self, texts: Sequence[str]) -> tuple[np.ndarray, list[int]]:
-        """The ids of all the texts, back to back, and how many each text has."""
+    def encode_batch(
+        self, texts: Sequence[str], special_tokens: str = "parse"
+    ) -> tuple[np.ndarray, list[int]]:
+        """The ids of all the texts as `encode` gives them, back to back, and how many each text has."""
 
     @abstractmethod
     def decode(self, ids: Iterable[int]) -> str:
         """The text of `ids`, with special tokens spelled out."""
 
-    def encode(self, text: str) -> list[int]:
-        """The ids of `text`. No special token is added, and text that spells one stays text."""
-        return self.encode_batch([text])[0].tolist()
+    @abstractmethod
+    def _byte_size(self, token: int) -> int:
+        """How many bytes an ordinary token adds to a text."""
+
+    def encode(self, text: str, special_tokens: str = "parse") -> list[int]:
+        """The ids of `text`, with no frame. A spelled special token is that token, or else `"text"`."""
+        return self.encode_batch([text], special_tokens)[0].tolist()
+
+    def encode_input(self, text: str) -> list[int]:
+        """The ids of `text` in the whole frame: the `input_ids` that `AutoTokenizer` gives."""
+        return [*self.opening_ids, *self.encode(text), *self.closing_ids]
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """The ids of a text to be continued: its frame is opened, and never closed.
+
+        With no text and no start token, the end of an earlier document stands for the start of a new one.
+        """
+        return [*self.opening_ids, *self.encode(text)] or [self.end_of_text_id]
+
+    def decode_stream(self, prompt_ids: Sequence[int], new_ids: Iterable[int]) -> Iterator[str]:
+        """The text that `new_ids` add to a prompt, as they come. A character is held back until it is whole.
+
+        >>> list(load_tokenizer("bytes").decode_stream([110], [195, 169, 33, 195]))
+        ['é', '!']
+        """
+        shown, held = list(prompt_ids), []  # a token's text depends on the one before, as in "##ing"
+        for token in new_ids:
+            held.append(token)
+            before, after = self.decode(shown).rstrip(INCOMPLETE), self.decode(shown + held)
+            if after.endswith(INCOMPLETE) or after == before:
+                continue
+            # With byte fallback, one invalid byte spoils its whole run of bytes, even those already shown.
+            yield after[len(before) :] if after.startswith(before) else self.decode(held)
+            shown, held = held, []
+
+    def byte_count(self, ids: Iterable[int]) -> int:
+        """The bytes of UTF-8 that `ids` stand for. The end of a document is one, and its start is none."""
+        total = 0
+        for token, count in zip(*np.unique(list(ids), return_counts=True), strict=True):
+            if token == self.end_of_text_id:
+                total += count
+            elif token not in self.opening_ids:
+                total += count * self._byte_size(int(token))
+        return int(total)
+
+    @property
+    def definition(self) -> str:
+        """The text of its `tokenizer.json`."""
+        return self.files.definition
+
+    @property
+    def end_is_special(self) -> bool:
+        """False if documents end in an ordinary token, such as a line break, which text may hold too."""
+        return self.end_of_text in self._special
 
     @cached_property
     def identity(self) -> str:
         """A hash of what the ids mean, which a new name or a new version of `tokenizers` leaves alone."""
-        meaning = [sorted(self._vocabulary.items()), self.end_of_text_id, self.encode(PROBE)]
-        return xxhash.xxh3_64_hexdigest(json.dumps(meaning).encode())
+        return _identity(self._vocabulary, self.end_of_text_id, self.encode(PROBE))
+
+    @property
+    def rules(self) -> str:
+        """Everything that decides the ids of a text. Unlike `identity`, it may change with no effect."""
+        return self.definition
+
+    def has_identity(self, recorded: str) -> bool:
+        """Whether this is the tokenizer whose `identity` a token file or a checkpoint has recorded."""
+        return recorded == self.identity
 
     def save(self, folder: str | Path) -> None:
-        """Write the files that `load_tokenizer` and `transformers.AutoTokenizer` read."""
-        folder = Path(folder)
-        folder.mkdir(parents=True, exist_ok=True)
-        # The generic class takes tokenizer.json as it is; a model's own class would rebuild parts of it.
-        config = {**self._config, "tokenizer_class": "PreTrainedTokenizerFast"}
-        if self.start_id is not None:  # BERT tells the two texts of a pair apart
-            config.setdefault("model_input_names", ["input_ids", "token_type_ids", "attention_mask"])
-        (folder / "tokenizer.json").write_text(self.definition, "utf-8")
-        (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2), "utf-8")
+        """Write the files that it was read from, for `load_tokenizer` and `transformers.AutoTokenizer`.
+
+        Write a model's `config.json` into the folder first. A setting is then added only where
+        transformers 4 or 5 would otherwise get other ids, or give that model token types that it has not.
+        """
+        pairs = bool(self.opening_ids and self.closing_ids and self.mask_id is not None)
+        self.files.save(Path(folder), self._named_tokens, self._extra_settings, pairs)
 
 
 class ByteTokenizer(Tokenizer):
     """Ids 0-255 are the bytes of UTF-8, 256 is `<|endoftext|>` and 257 is `[MASK]`."""
 
-    def __init__(self, end_of_text: str | None = None) -> None:
-        special = ["<|endoftext|>", "[MASK]"]
+    added_tokens = SPECIAL = ("<|endoftext|>", "[MASK]")
+
+    def __init__(self, end_of_text: str | None = None, files: TokenizerFiles | None = None) -> None:
         # Byte-level BPE spells a printable byte as itself, and the others as the characters from 256 up.
         unprintable = [*range(33), *range(127, 161), 173]
         letters = [chr(256 + unprintable.index(b) if b in unprintable else b) for b in range(256)]
-        vocabulary = {token: i for i, token in enumerate(letters + special)}
+        vocabulary = {token: i for i, token in enumerate([*letters, *self.SPECIAL])}
         byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
         flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False) | {"special": True}
         definition = {
             "version": "1.0",
-            "added_tokens": [{"id": vocabulary[token], "content": token, **flags} for token in special],
+            "added_tokens": [{"id": vocabulary[token], "content": token, **flags} for token in self.SPECIAL],
             "pre_tokenizer": byte_level,
             "decoder": byte_level,
             "model": {"type": "BPE", "vocab": vocabulary, "merges": []},
         }
-        config = {"eos_token": end_of_text or special[0], "mask_token": special[1]}
-        super().__init__("bytes", json.dumps(definition), vocabulary, special, config)
-        self._spellings = dict(enumerate([bytes([b]) for b in range(256)] + [t.encode() for t in special]))
+        files = files or TokenizerFiles({DEFINITION: json.dumps(definition).encode(), CONFIG: b"{}"}, {})
+        super().__init__("bytes", files, vocabulary, set(self.SPECIAL), end_of_text)
+        self._spellings = dict(
+            enumerate([bytes([b]) for b in range(256)] + [t.encode() for t in self.SPECIAL])
+        )
 
-    def encode_batch(self, texts: Sequence[str]) -> tuple[np.ndarray, list[int]]:
+    def encode_batch(
+        self, texts: Sequence[str], special_tokens: str = "parse"
+    ) -> tuple[np.ndarray, list[int]]:
         encoded = [text.encode() for text in texts]
-        return np.frombuffer(b"".join(encoded), np.uint8), list(map(len, encoded))
+        if special_tokens == "parse":  # 0xfe and 0xff are never valid UTF-8, so they can stand for the two
+            end, mask = self._spellings[256], self._spellings[257]
+            encoded = [text.replace(end, b"\xfe").replace(mask, b"\xff") for text in encoded]
+        ids = np.frombuffer(b"".join(encoded), np.uint8).astype(np.uint16)
+        ids[ids >= 0xFE] += 2
+        return ids, list(map(len, encoded))
 
     def decode(self, ids: Iterable[int]) -> str:
-        # A model may have more ids than we do. 0xff is never valid UTF-8, so they come out as U+FFFD.
+        # A model may have more ids than we do. They come out as U+FFFD.
         return b"".join(self._spellings.get(int(i), b"\xff") for i in ids).decode(errors="replace")
+
+    def _byte_size(self, token: int) -> int:
+        return len(self._spellings.get(token, b"\xff"))
 
 
 class LibraryTokenizer(Tokenizer):
-    """A `tokenizer.json`, run by the `tokenizers` library on every core."""
+    """A `tokenizer.json` and the files beside it, run by the `tokenizers` library on every core."""
 
-    def __init__(self, name: str, definition: str, config: dict, end_of_text: str | None = None) -> None:
-        import tokenizers
+    def __init__(self, name: str, files: TokenizerFiles, end_of_text: str | None = None) -> None:
+        self._backend = backend = files.backend()
+        added = backend.get_added_tokens_decoder().values()
+        self.added_tokens = tuple(token.content for token in added)
+        special = {token.content for token in added if token.special}
+        super().__init__(name, files, backend.get_vocab(), special, end_of_text)
+        if files.class_name in FRAMES:
+            self.opening_ids, self.closing_ids = (
+                tuple(self._vocabulary[files.named_tokens[role]] for role in roles)
+                for roles in FRAMES[files.class_name]
+            )
+        else:
+            framed = backend.encode(self.end_of_text)  # any text will do that has a token
+            inside = [i for i, added in enumerate(framed.special_tokens_mask) if not added] or [0]
+            self.opening_ids = tuple(framed.ids[: inside[0]])
+            self.closing_ids = tuple(framed.ids[inside[-1] + 1 :])
+        self.special_ids |= {*self.opening_ids, *self.closing_ids}
 
-        try:
-            self._backend = tokenizers.Tokenizer.from_str(definition)
-        except Exception as error:  # the library raises nothing narrower
-            raise ValueError(f"tokenizer {name} has an invalid tokenizer.json: {error}") from None
-        self._backend.no_truncation()
-        self._backend.no_padding()
-        self._backend.encode_special_tokens = True
-        special = [t.content for t in self._backend.get_added_tokens_decoder().values() if t.special]
-        roles = {}
-        for role, conventional in CONVENTIONAL_TOKENS.items():
-            token = config.get(role) or next((token for token in conventional if token in special), None)
-            if token:
-                roles[role] = token["content"] if isinstance(token, dict) else token
-        if end_of_text:
-            roles["eos_token"] = end_of_text
-        super().__init__(name, definition, self._backend.get_vocab(), special, config | roles)
+    def __reduce__(self) -> tuple:
+        return type(self), (self.name, self.files, self.end_of_text)  # a pickled backend loses settings
 
-    def encode_batch(self, texts: Sequence[str]) -> tuple[np.ndarray, list[int]]:
-        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
+    def encode_batch(
+        self, texts: Sequence[str], special_tokens: str = "parse"
+    ) -> tuple[np.ndarray, list[int]]:
+        parse = special_tokens == "parse" and not self.files.settings.get("split_special_tokens")
+        backend = self._backend if parse else self._plain_backend
+        encodings = backend.encode_batch_fast(texts, add_special_tokens=False)
         ids = array("I")  # the quickest way from lists to numpy
         for encoding in encodings:
             ids.fromlist(encoding.ids)
@@ -152,6 +264,49 @@ class LibraryTokenizer(Tokenizer):
     def decode(self, ids: Iterable[int]) -> str:
         return self._backend.decode([int(i) for i in ids], skip_special_tokens=False)
 
+    @cached_property
+    def rules(self) -> str:
+        return f"{self._backend.to_str()} {self.files.settings.get('split_special_tokens')}"
+
+    def has_identity(self, recorded: str) -> bool:
+        return recorded == self.identity or recorded == self._identity_as_written
+
+    @cached_property
+    def _identity_as_written(self) -> str:
+        """Files of version 1 record the identity of `tokenizer.json` alone."""
+        backend = self.files.backend_as_written()
+        probe = backend.encode(PROBE, add_special_tokens=False).ids
+        return _identity(backend.get_vocab(), self.end_of_text_id, probe)
+
+    @cached_property
+    def _plain_backend(self) -> Any:
+        """A backend to which a spelled special token is text."""
+        import tokenizers
+
+        definition = json.loads(self._backend.to_str())
+        if definition["model"]["type"] == "Unigram":
+            # It would find them among its pieces, so they get names that begin with a noncharacter.
+            hidden = {token: f"\ufdd0{token}" for token in self._special}
+            for token in definition["added_tokens"]:
+                token["content"] = hidden.get(token["content"], token["content"])
+            for piece in definition["model"]["vocab"]:
+                piece[0] = hidden.get(piece[0], piece[0])
+        backend = tokenizers.Tokenizer.from_str(json.dumps(definition))
+        backend.encode_special_tokens = True
+        return backend
+
+    def _byte_size(self, token: int) -> int:
+        if re.fullmatch("<0x[0-9A-F]{2}>", spelling := self._backend.id_to_token(token) or ""):
+            return 1
+        end = [self.end_of_text_id]  # after another token, or a decoder would drop the space before a word
+        text = self.decode([*end, token]).removeprefix(self.decode(end))
+        # Only byte-level BPE has other tokens that hold part of a character, with one letter for each byte.
+        return len(spelling) if INCOMPLETE in text and INCOMPLETE not in spelling else len(text.encode())
+
+
+def _identity(vocabulary: dict[str, int], end_of_text_id: int, probe: list[int]) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps([sorted(vocabulary.items()), end_of_text_id, probe]).encode())
+
 
 def load_tokenizer(name: str, end_of_text: str | None = None) -> Tokenizer:
     """The tokenizer called `bytes`, the one in a folder, or the one on the Hugging Face hub.
@@ -159,43 +314,17 @@ def load_tokenizer(name: str, end_of_text: str | None = None) -> Tokenizer:
     `end_of_text` replaces the token that the tokenizer's own config names.
 
     >>> tokenizer = load_tokenizer("bytes")
-    >>> tokenizer.encode("né"), tokenizer.decode([104, 105, tokenizer.end_of_text_id])
-    ([110, 195, 169], 'hi<|endoftext|>')
+    >>> tokenizer.encode("né[MASK]"), tokenizer.decode([104, 105, tokenizer.end_of_text_id])
+    ([110, 195, 169, 257], 'hi<|endoftext|>')
     """
-    if name == "bytes":
-        return ByteTokenizer(end_of_text)
-    folder = Path(name).expanduser()
-    if folder.is_dir():
+    if name != "bytes" and (folder := Path(name).expanduser()).is_dir():
         name = str(folder.absolute())
-    definition = _read(name, "tokenizer.json")
-    if definition is None:
-        raise ValueError(f"tokenizer {name} has no tokenizer.json; transformers' save_pretrained writes one")
     try:
-        config = json.loads(_read(name, "tokenizer_config.json") or "{}")
-    except json.JSONDecodeError as error:
-        raise ValueError(f"tokenizer {name} has an invalid tokenizer_config.json: {error}") from None
-    if definition == ByteTokenizer().definition:
-        return ByteTokenizer(end_of_text or config.get("eos_token"))
-    return LibraryTokenizer(name, definition, config, end_of_text)
-
-
-def _read(name: str, file: str) -> str | None:
-    """The text of a file in a folder or a hub repository, or None if it has no such file."""
-    path = Path(name, file) if Path(name).is_dir() else _download(name, file)
-    return path.read_text("utf-8") if path and path.exists() else None
-
-
-def _download(repository: str, file: str) -> Path | None:
-    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
-
-    try:
-        # The cache comes first, so that a thousand ranks do not ask the hub, and all read one revision.
-        found = try_to_load_from_cache(repository, file) or hf_hub_download(repository, file)
-    except errors.RemoteEntryNotFoundError:
-        return None
-    except (OSError, ValueError) as error:
-        raise ValueError(
-            f"tokenizer {repository!r} is not `bytes` or a folder, and the hub did not serve it "
-            f"({str(error).strip().splitlines()[0]})"
-        ) from None
-    return Path(found) if isinstance(found, str) else None
+        if name == "bytes":
+            return ByteTokenizer(end_of_text)
+        files = TokenizerFiles.read(name)
+        if files.definition == ByteTokenizer().definition and files.declares_only(ByteTokenizer.SPECIAL):
+            return ByteTokenizer(end_of_text, files)
+        return LibraryTokenizer(name, files, end_of_text)
+    except ValueError as error:
+        raise ValueError(f"cannot load tokenizer {name}: {error}") from None

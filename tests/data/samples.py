@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import torch
 from megapos.train.commands.prepare import main
 
 from megapos.data.config import DataConfig
@@ -32,6 +33,20 @@ def llmc(path, tokens, magic=20240520, version=1, dtype="<u2"):
     header[:3] = magic, version, len(tokens)
     path.write_bytes(header.tobytes() + np.asarray(tokens, dtype).tobytes())
     return str(path)
+
+
+def megatron(prefix, documents, dtype=np.int32):
+    """Write `documents`, each a list of sequences, with Megatron-Core's builder."""
+    from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
+
+    prefix = str(prefix).removesuffix(".bin")
+    builder = IndexedDatasetBuilder(f"{prefix}.bin", dtype)
+    for document in documents:
+        for sequence in document:
+            builder.add_item(torch.tensor(sequence, dtype=torch.int64))
+        builder.end_document()
+    builder.finalize(f"{prefix}.idx")
+    return prefix
 
 
 def prepared(prefix, *arguments):

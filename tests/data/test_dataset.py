@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
-from megapos.data import cache, prepare
+from megapos.data import content, prepare
 from megapos.data.batch import IGNORE
 from megapos.data.config import DataConfig
 from megapos.data.dataset import Validation, tokenizer_for
@@ -105,7 +105,7 @@ def test_text_is_tokenized_once_for_each_content_and_tokenizer(
     large, small_tokenizers, tmp_path, monkeypatch
 ):
     if large:
-        monkeypatch.setattr(cache, "QUICK_TO_HASH", 0)
+        monkeypatch.setattr(content, "QUICK_TO_READ", 0)
     calls, tokenize = [], prepare.prepare
     monkeypatch.setattr(prepare, "prepare", lambda *args, **kwargs: calls.append(tokenize(*args, **kwargs)))
     source = tmp_path / "a.jsonl"
@@ -114,10 +114,11 @@ def test_text_is_tokenized_once_for_each_content_and_tokenizer(
         (source, {}, 1),
         (source, {}, 1),
         (shutil.copy(source, tmp_path / "b.jsonl"), {}, 1),
-        (shutil.copy(source, tmp_path / "b.txt"), {}, 2),
+        (shutil.copy(source, tmp_path / "b.txt"), {"format": "text"}, 2),
         (source, {"text_key": "title"}, 3),
         (source, {"tokenizer": small_tokenizers["gpt"]}, 4),
         (source, {"end_of_text": "[MASK]"}, 5),
+        (source, {"special_tokens": "text"}, 6),
     ]:
         dataset(train, **settings)
         assert len(calls) == expected
@@ -126,12 +127,13 @@ def test_text_is_tokenized_once_for_each_content_and_tokenizer(
 
 def test_of_processes_that_start_together_one_tokenizes(tmp_path):
     script = (
-        "import sys, pathlib; from megapos.data import cache, prepare, tokenizer\n"
+        "import sys, pathlib; from megapos.data import cache, config, prepare, tokenizer\n"
         "real = prepare.prepare\n"
         "prepare.prepare = lambda *args, **kwargs: (print('tokenizing'), real(*args, **kwargs))\n"
         "source, folder = map(pathlib.Path, sys.argv[1:])\n"
         "print('ready', flush=True); sys.stdin.read()\n"
-        "print(cache.tokenized([source], tokenizer.load_tokenizer('bytes'), 'text', folder).stat().st_size)"
+        "path, _ = cache.tokenized([source], tokenizer.load_tokenizer('bytes'), config.TextOptions(), folder)\n"
+        "print(path.stat().st_size)"
     )
     command = [
         sys.executable,
@@ -185,6 +187,13 @@ def test_a_prepared_file_brings_its_tokenizer_and_refuses_another(small_tokenize
         ("b.bin", {"val": "one.bin"}, "data.val=one.bin has too few tokens"),
         ("a.txt", {"val_fraction": 1.0}, "data.val_fraction=1.0"),
         ("a.txt", {"val_samples": 0}, "data.val_samples=0"),
+        ("a.txt", {"special_tokens": "keep"}, "data.special_tokens=keep must be one of parse, text"),
+        ("a.txt", {"text_key": "body"}, "data.text_key=body would go unused"),
+        ("b.bin", {"text_key": "body"}, "data.text_key=body would go unused"),
+        (None, {"text_key": "body"}, "data.text_key=body would go unused"),
+        ("b.bin", {"format": "csv"}, "data.format=csv would go unused"),
+        ("a.txt", {"token_dtype": "uint32"}, "data.token_dtype=uint32 would go unused"),
+        ("b.bin", {"token_dtype": "float32"}, "data.token_dtype=float32 must be one of"),
         ("a.txt", {"mask_rate": 15}, "data.mask_rate=15"),
         ("a.txt", {"cache_dir": "a.txt/cache"}, "set data.cache_dir"),
     ],
@@ -207,8 +216,13 @@ def test_the_default_corpus_is_repeatable_and_repeats_no_paragraph(tmp_path):
     assert len(set(paragraphs)) == len(paragraphs)
 
 
+def test_a_key_for_the_validation_data_leaves_the_default_corpus_alone(tmp_path):
+    data = dataset(None, val=json_lines(tmp_path / "x.jsonl", ["ab"], "body"), text_key="body")
+    assert validated(data) == [ord("b"), END]
+
+
 def test_the_default_corpus_has_a_held_out_end_like_the_rest():
-    data = dataset(None, context=128, vocab_size=258, text_key="meant for data.val")
+    data = dataset(None, context=128, vocab_size=258)
     train, held_out = (
         torch.tensor(tokens).bincount(minlength=258) / len(tokens)
         for tokens in (targets(data.train_batch(0, 2000)), validated(data))

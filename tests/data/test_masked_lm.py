@@ -1,10 +1,15 @@
-import numpy as np
+from itertools import accumulate
+
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from megapos.data.batch import IGNORE
+from megapos.data.config import DataConfig
+from megapos.data.dataset import Validation
 from megapos.data.tokenizer import load_tokenizer
-from tests.data.samples import END, MASK, PROSE, dataset, json_lines, nanogpt
+from tests.data.samples import END, MASK, PROSE, dataset, json_lines, llmc, megatron, nanogpt
 
 
 def original(batch):
@@ -51,14 +56,64 @@ def test_padding_is_a_document_of_its_own_and_has_no_targets(isolate, documents,
     assert batch.document_ids[0].tolist() == documents
 
 
-def test_berts_rows_begin_with_cls_and_lose_no_token_to_it(small_tokenizers, tmp_path):
-    tokenizer = load_tokenizer(small_tokenizers["bert"])
-    train, val = json_lines(tmp_path / "a.jsonl", [PROSE]), json_lines(tmp_path / "b.jsonl", [PROSE] * 2)
-    data = dataset(train, val=val, context=8, masked=True, tokenizer=tokenizer.name)
-    rows = original(data.validation_batch(0, data.validation_samples))
-    expected = [*tokenizer.encode(PROSE), tokenizer.end_of_text_id] * 2
-    assert (rows[:, 0] == tokenizer.start_id).all()
-    assert np.trim_zeros(rows[:, 1:].flatten().tolist(), "b") == expected
+def inputs(batch):
+    """Each stretch that attends to itself, padding aside."""
+    rows = original(batch)
+    documents = torch.zeros_like(rows) if batch.document_ids is None else batch.document_ids
+    parts = [row[ids == i].tolist() for row, ids in zip(rows, documents, strict=True) for i in ids.unique()]
+    return [part for part in parts if any(part)]
+
+
+@pytest.mark.parametrize("form", ["text", "no_start", "megatron", "nanogpt", "llmc"])
+@given(
+    family=st.sampled_from(["bert", "bert_renamed", "xlm"]),
+    texts=st.lists(st.lists(st.sampled_from(["fox", "dogs.", "a"]), min_size=1, max_size=6), min_size=2),
+    context=st.integers(3, 14),
+)
+@settings(max_examples=12)
+def test_every_isolated_input_is_framed_and_no_token_is_lost(
+    form, family, texts, context, small_tokenizers, tmp_path_factory
+):
+    folder, tokenizer = tmp_path_factory.mktemp("framed"), load_tokenizer(small_tokenizers[family])
+    texts, (start,), (end,) = (
+        [" ".join(words) for words in texts],
+        tokenizer.opening_ids,
+        tokenizer.closing_ids,
+    )
+    bodies = [tokenizer.encode(text) for text in texts]
+    write = {
+        "megatron": lambda path, part: megatron(path, [[body] for body in bodies[part]]),
+        "nanogpt": lambda path, part: nanogpt(path, [t for body in bodies[part] for t in [*body, end]]),
+        "llmc": lambda path, part: llmc(path, [t for body in bodies[part] for t in [end, *body]]),
+    }.get(form, lambda path, part: json_lines(path.with_suffix(".jsonl"), texts[part]))
+    files = [write(folder / "a.bin", slice(1)), write(folder / "b.bin", slice(1, None))]
+    config = DataConfig(
+        files, tokenizer=tokenizer.name, start_token=form != "no_start", cache_dir=str(folder)
+    )
+    data = Validation.open(config, tokenizer, context=context, masked=True, vocab_size=tokenizer.vocab_size)
+    found = inputs(data.batch(0, data.samples + 1))
+    assert all((part[0], part[-1]) == (start, end) and len(part) > 2 for part in found)
+    assert [t for part in found for t in part[1:-1]] == [t for body in bodies for t in body]
+    assert set(accumulate(map(len, bodies))) <= set(accumulate(len(part) - 2 for part in found))
+
+
+@pytest.mark.parametrize("start_token", [True, False])
+def test_framed_training_and_validation_share_out_the_corpus(start_token, small_tokenizers, tmp_path):
+    name, source = small_tokenizers["bert"], json_lines(tmp_path / "x.jsonl", PROSE.split())
+    data = dataset(source, context=3, masked=True, tokenizer=name, start_token=start_token, val_fraction=0.3)
+    body = [token for word in PROSE.split() for token in data.tokenizer.encode(word)]
+    held_out = [part[1] for part in inputs(data.validation_batch(0, data.validation_samples))]
+    assert held_out == body[-len(held_out) :]
+    assert {part[1] for part in inputs(data.train_batch(0, 300))} == set(body[: -len(held_out)])
+
+
+def test_without_isolation_the_row_is_the_input(small_tokenizers, tmp_path):
+    source, name = json_lines(tmp_path / "x.jsonl", ["the fox"] * 30), small_tokenizers["bert"]
+    data = dataset(source, context=9, masked=True, tokenizer=name, isolate_documents=False)
+    found = inputs(data.train_batch(0, 10))
+    assert [(part[0], part[-1]) for part in found] == [(2, 3)] * 10
+    with pytest.raises(ValueError, match=r"model\.context=2 leaves no room"):
+        dataset(source, context=2, masked=True, tokenizer=name)
 
 
 def test_every_row_has_a_target(tmp_path):

@@ -1,7 +1,12 @@
 import bz2
+import csv
 import gzip
+import io
 import json
+import lzma
+import os
 import re
+import tarfile
 from unittest.mock import patch
 
 import pyarrow
@@ -10,11 +15,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pyarrow import parquet
 
-from megapos.data import documents, prepare
+from megapos.data import documents, pieces, prepare
 from megapos.data.tokenizer import load_tokenizer
 from tests.data.samples import PROSE, byte_tokens, json_lines, prepared
 
-TEXTS = ["one", "twö\u2028\x85 lines\r\n", "<|endoftext|>"]
+TEXTS = ["one", "twö\u2028\x85 lines\r\n", '"a", b;\tc']
 LINES = [json.dumps({"text": text}, ensure_ascii=False).encode() for text in TEXTS]
 CLEAN = b"\n".join(LINES) + b"\n"
 BOM = b"\xef\xbb\xbf"
@@ -26,7 +31,31 @@ def table(values, kind=None, key="text"):
     return sink.getvalue().to_pybytes()
 
 
+def rows(rows=None, **dialect):
+    sink = io.StringIO()
+    csv.writer(sink, **dialect).writerows(rows or [("id", "text"), *enumerate(TEXTS)])
+    return sink.getvalue().encode()
+
+
+def archive():
+    sink = io.BytesIO()
+    with tarfile.open(fileobj=sink, mode="w") as tar:
+        tar.addfile(tarfile.TarInfo("a.txt"))
+    return sink.getvalue()
+
+
+RECORDS = [{"id": i, "text": text} for i, text in enumerate(TEXTS)]
 SAME_TEXTS = {
+    "clean.csv": rows(),
+    "excel.CSV": BOM + rows(delimiter=";") + b";\r\n\r\n",
+    "quoted.csv.gz": gzip.compress(rows(quoting=csv.QUOTE_ALL, lineterminator="\n")),
+    "one_column.csv": rows([[text] for text in ["text", *TEXTS]]),
+    "sheet.tsv": rows(delimiter="\t"),
+    "array.json": json.dumps(RECORDS).encode(),
+    "indented.json.xz": lzma.compress(BOM + b"\n" + json.dumps(RECORDS, indent=2).encode()),
+    "a.jsonl.00": CLEAN,
+    "a.jsonlines": CLEAN,
+    "c4.json-00001-of-00002.gz": gzip.compress(CLEAN),
     "clean.jsonl": CLEAN,
     "windows.JSONL": BOM + b"\r\n\r\n \r\n".join(LINES),
     "joined.ndjson": b"".join(BOM + line + b"\n" for line in LINES),
@@ -76,7 +105,11 @@ def test_a_folder_is_its_visible_files_in_order_even_beside_an_output_of_its_nam
 def test_the_sizes_of_pieces_and_batches_change_nothing(tmp_path_factory, texts, piece, batch):
     folder = tmp_path_factory.mktemp("sizes")
     source = json_lines(folder / "in.jsonl", texts)
-    with patch.object(documents, "PIECE_SIZE", piece), patch.object(prepare, "BATCH_SIZE", batch):
+    with (
+        patch.multiple(pieces, PIECE_SIZE=piece),
+        patch.object(documents, "BLOCK_SIZE", piece),
+        patch.object(prepare, "BATCH_SIZE", batch),
+    ):
         assert prepared(folder / "out", source) == byte_tokens(filter(None, texts))
     assert json.loads((folder / "out.meta.json").read_text())["skipped_documents"] == texts.count("")
 
@@ -84,25 +117,90 @@ def test_the_sizes_of_pieces_and_batches_change_nothing(tmp_path_factory, texts,
 @pytest.mark.parametrize("family", ["gpt", "bert", "llama", pytest.param("gpt2", marks=pytest.mark.hub)])
 def test_a_long_text_streams_to_the_tokens_of_the_whole(family, small_tokenizers, tmp_path, monkeypatch):
     name = small_tokenizers.get(family, "openai-community/gpt2")
-    tokenizer, text = load_tokenizer(name), PROSE * 100
+    tokenizer, text = load_tokenizer(name), PROSE * 100 + "brownfox" * 99
     (tmp_path / "in.txt").write_bytes(text.encode())
-    monkeypatch.setattr(documents, "PIECE_SIZE", 97)
+    monkeypatch.setattr(documents, "BLOCK_SIZE", 97)
+    monkeypatch.setattr(pieces, "PIECE_SIZE", 50)
     tokens = prepared(tmp_path / "out", tmp_path / "in.txt", "--tokenizer", name)
-    assert tokens == [*tokenizer.encode(text), tokenizer.end_of_text_id]
+    assert tokens == [*tokenizer.encode_prompt(text), tokenizer.end_of_text_id]
 
 
-@pytest.mark.parametrize("word", ["x", "some words ", "a" + " " * 100_000])
-def test_pieces_stay_small_whatever_the_text(word, tmp_path):
-    path = tmp_path / "in.txt"
-    path.write_text(word * (500_000 // len(word)))
-    with path.open("rb") as file:
-        sizes = [len(piece.text) for piece in documents.read_pieces(file, path, "text")]
-    assert max(sizes) <= 2 * documents.PIECE_SIZE
+@pytest.mark.parametrize("word", ["x", "some words ", "a" + " " * 100_000, "a[MASK]."])
+def test_pieces_of_bytes_stay_small_whatever_the_text(word):
+    text, size = word * (500_000 // len(word)), documents.BLOCK_SIZE
+    blocks = [*((text[i : i + size], False) for i in range(0, len(text), size)), ("", True)]
+    assert max(len(piece.text) for piece in pieces.cut(blocks, load_tokenizer("bytes"), "parse")) <= 2 * size
+
+
+def test_a_stretch_too_long_to_tokenize_whole_is_refused(small_tokenizers, tmp_path, monkeypatch):
+    monkeypatch.setattr(pieces, "UNBROKEN_LIMIT", 50_000)
+    (tmp_path / "genome.txt").write_text("ACGT" * 30_000)
+    with pytest.raises(ValueError, match=r"genome\.txt: over 50,000 characters"):
+        prepared(tmp_path / "out", tmp_path / "genome.txt", "--tokenizer", small_tokenizers["gpt"])
+
+
+def test_a_data_sets_tsv_keeps_its_quotation_marks(tmp_path):
+    texts = ['"Hello," she said', '"open', 'a 5" disk']
+    (tmp_path / "x.tsv").write_text("".join(f"{text}\t1\n" for text in ["text", *texts]))
+    assert prepared(tmp_path / "out", tmp_path / "x.tsv") == byte_tokens(texts)
+
+
+def test_a_stated_key_is_used_or_refused_and_a_stated_format_decides(tmp_path):
+    (prose := tmp_path / "prose").write_text("text, and more text\n")
+    (records := tmp_path / "records").write_bytes(CLEAN)
+    with pytest.raises(ValueError, match=r"--text-key text would go unused: .*prose is read as plain text"):
+        prepared(tmp_path / "out", prose, "--text-key", "text")
+    assert prepared(tmp_path / "out", prose) == byte_tokens(["text, and more text\n"])
+    assert prepared(tmp_path / "out", records, "--text-key", "text", "--format", "jsonl") == byte_tokens(
+        TEXTS
+    )
+    assert prepared(tmp_path / "out", records, "--format", "text") == byte_tokens([CLEAN.decode()])
+
+
+def test_a_data_sets_papers_and_links_add_no_documents(tmp_path):
+    folder = tmp_path / "set"
+    (folder / "v1").mkdir(parents=True)
+    json_lines(folder / "v1" / "a.jsonl", TEXTS)
+    for paper in ("README.md", "LICENSE", "v1/dataset_info.json"):
+        (folder / paper).write_text("about")
+    (folder / "latest").symlink_to("v1")
+    (folder / "v1" / "up").symlink_to("..")
+    (folder / "newest.jsonl").symlink_to("v1/a.jsonl")
+    assert prepared(tmp_path / "out", folder, folder / "v1") == byte_tokens(TEXTS)
+    assert prepared(tmp_path / "out", folder / "*.md") == byte_tokens(["about"])
+
+
+def test_a_pipe_is_refused_by_name(tmp_path):
+    os.mkfifo(tmp_path / "stream")
+    for name in (tmp_path / "stream", tmp_path):
+        with pytest.raises(ValueError, match="stream is a pipe"):
+            prepared(tmp_path / "out", name)
 
 
 BAD = {
     "invalid.jsonl": (CLEAN + b'\n{"text": "a}\n', "line 5: invalid JSON"),
-    "array.json": (b'[{"text": "a"}]', "line 1: expected one object on each line"),
+    "array.json": (b'[{"text": "a"}, 1]', "record 2: expected an object for each document"),
+    "unclosed.json": (b'[{"text": "a"},\n', "line 2: invalid JSON"),
+    "deep.json": (b"[" * 100_000, "nested too deeply"),
+    "key.csv": (b"id,body\n1,a\n", "line 1: there is no 'text' among the keys ['id', 'body']"),
+    "twice.csv": (b"text,text\na,b\n", "2 columns are called 'text'"),
+    "comma.csv": (b'id,text\n1,"a\nb"\n2,c, d\n', "line 4: the row has 3 fields and the header has 2"),
+    "unclosed.csv": (b'id,text\n1,"a\n2,b\n', "line 2: invalid row"),
+    "latin.csv": (b"id,text\n1,a\n2,caf\xe9\n", "line 3: byte 0xe9 is not UTF-8"),
+    "either.tsv": (b'id\ttext\n1\t"a\n2\tb"\n', "valid both as one field and as several rows"),
+    "marked.tsv": ("id\ttext\n".encode("utf-16"), "is UTF-16"),
+    "unmarked.txt": ("plain text".encode("utf-16-le"), "UTF-16"),
+    "records.txt": (CLEAN, "begins as JSON or a table does"),
+    "array.dat": (json.dumps(RECORDS, indent=2).encode(), "begins as JSON or a table does"),
+    "rows.dat": (rows(), "begins as JSON or a table does"),
+    "c.tar.gz": (gzip.compress(archive()), "is an archive"),
+    "archive": (archive(), "an archive"),
+    "a.zip": (b"PK", "is an archive"),
+    "a.npy": (b"", "is a NumPy array"),
+    "packed.txt": (gzip.compress(b"a"), "is compressed with gzip"),
+    "tokens.bin.gz": (b"", "a compressed token file"),
+    "pointer.jsonl": (b"version https://git-lfs.github.com/spec/v1\n", "a Git LFS pointer"),
+    "cut.txt.xz": (lzma.compress(CLEAN)[:-12], "truncated"),
     "key.jsonl": (
         CLEAN + b'{"body": "a", "id": 1}',
         "line 4: there is no 'text' among the keys ['body', 'id']",

@@ -6,26 +6,14 @@ from itertools import accumulate
 import numpy as np
 import pytest
 import tokenizers
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from megatron.core.datasets.indexed_dataset import IndexedDataset, IndexedDatasetBuilder
 
-from megapos.data import indexed
+from megapos.data import indexed, token_file
 from megapos.data.corpus import Corpus
 from megapos.data.indexed import open_token_file
-from tests.data.samples import byte_tokens, dataset, json_lines, llmc, nanogpt, prepared
-
-
-def megatron(prefix, documents, dtype=np.int32):
-    """Write `documents`, each a list of sequences, with Megatron-Core's builder."""
-    builder = IndexedDatasetBuilder(f"{prefix}.bin", dtype)
-    for document in documents:
-        for sequence in document:
-            builder.add_item(torch.tensor(sequence, dtype=torch.int64))
-        builder.end_document()
-    builder.finalize(f"{prefix}.idx")
-    return str(prefix)
+from tests.data.samples import byte_tokens, dataset, json_lines, llmc, megatron, nanogpt, prepared
 
 
 def test_megatron_reads_what_we_write_and_would_write_the_same_bytes(tmp_path):
@@ -157,7 +145,8 @@ def test_a_token_outside_the_vocabulary_is_found_on_opening(token, tmp_path):
         dataset(prefix, vocab_size=7)
 
 
-def test_ten_billion_tokens_take_no_memory_and_each_batch_is_checked(tmp_path):
+def test_ten_billion_tokens_take_no_memory_and_each_batch_is_checked(tmp_path, monkeypatch):
+    monkeypatch.setattr(token_file, "file_hashes", lambda *_: ["remembered"])  # as after the first time
     path = tmp_path / "x.bin"
     with path.open("wb") as file:
         file.seek(2 * (10**10 - 600_000))
@@ -187,9 +176,28 @@ def test_there_may_be_more_shards_than_open_files(tmp_path):
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
-def test_a_file_that_changes_under_a_run_is_not_read(tmp_path):
-    nanogpt(tmp_path / "x.bin", [1, 2])
-    file = open_token_file(tmp_path / "x.bin")
-    nanogpt(tmp_path / "x.bin", [3, 4, 5])
-    with pytest.raises(ValueError, match="changed while it was in use"):
-        file.read(0, 2, 10)
+@pytest.mark.parametrize("dtype", ["uint32", "int32", "int64"])
+@pytest.mark.parametrize("vocab_size", [100, 50_257, 128_256])
+def test_wide_tokens_with_no_header_are_read_only_when_their_width_is_stated(dtype, vocab_size, tmp_path):
+    tokens = np.random.default_rng(0).integers(vocab_size, size=50)
+    tokens.astype(dtype).tofile(path := tmp_path / "x.bin")
+    with pytest.raises(ValueError, match=r"x\.bin has no header.*data\.token_dtype"):
+        dataset(path, vocab_size=vocab_size)
+    data = dataset(path, vocab_size=vocab_size, token_dtype=dtype, context=47)
+    assert data.train_batch(0, 1).tokens.tolist() == [tokens[:47].tolist()]
+
+
+def test_token_files_may_be_named_in_capitals(tmp_path):
+    megatron(tmp_path / "x", [[[5] * 9]])
+    (tmp_path / "x.bin").rename(tmp_path / "X.BIN")
+    (tmp_path / "x.idx").rename(tmp_path / "X.IDX")
+    nanogpt(tmp_path / "TRAIN.BIN", [5] * 9)
+    for name in ("TRAIN.BIN", "X.BIN", "X.*"):
+        assert dataset(tmp_path / name).train_batch(0, 1).tokens.tolist() == [[5] * 4]
+
+
+def test_an_array_that_numpy_saved_is_not_read_as_tokens(tmp_path):
+    with (tmp_path / "x.bin").open("wb") as file:
+        np.save(file, np.arange(64, dtype=np.uint16))
+    with pytest.raises(ValueError, match=r"x\.bin is a NumPy array"):
+        dataset(tmp_path / "x.bin")

@@ -27,18 +27,23 @@ def test_a_saved_tokenizer_is_the_same_to_us_and_to_transformers(family, small_t
     assert load_tokenizer(str(tmp_path / "again")).identity == tokenizer.identity
 
 
-@pytest.mark.parametrize("family", ["bytes", "gpt", "bert", "llama"])
-def test_text_that_spells_a_special_token_stays_text(family, small_tokenizers):
-    tokenizer = load_tokenizer(small_tokenizers.get(family, family))
-    ids = tokenizer.encode("a <|endoftext|> [SEP] [MASK] [CLS] <turn>")
-    assert not {tokenizer.end_of_text_id, tokenizer.mask_id, tokenizer.start_id} & set(ids)
+def test_an_ordinary_end_token_stays_ordinary(small_tokenizers, tmp_path):
+    tokenizer = load_tokenizer(small_tokenizers["gpt"], "o")
+    tokenizer.save(tmp_path)
+    assert load_tokenizer(str(tmp_path)).end_of_text == "o"
+    assert AutoTokenizer.from_pretrained(tmp_path).encode("brown fox") == tokenizer.encode("brown fox")
 
 
 def test_special_tokens_come_from_the_option_then_the_config_then_convention(small_tokenizers, tmp_path):
     bert = load_tokenizer(small_tokenizers["bert"])
-    assert (bert.start_id, bert.end_of_text_id, bert.mask_id, bert.special_ids) == (2, 3, 4, {0, 1, 2, 3, 4})
+    assert (bert.opening_ids, bert.end_of_text_id, bert.mask_id, bert.special_ids) == (
+        (2,),
+        3,
+        4,
+        {0, 1, 2, 3, 4},
+    )
     llama = load_tokenizer(small_tokenizers["llama"])
-    assert (llama.end_of_text, llama.start_id, llama.mask_id) == ("<turn>", None, None)
+    assert (llama.end_of_text, llama.opening_ids, llama.mask_id) == ("<turn>", (1,), None)
     chosen = load_tokenizer(small_tokenizers["llama"], "</s>")
     chosen.save(tmp_path)
     assert chosen.end_of_text_id == 2
@@ -68,7 +73,7 @@ def test_bytes_load_no_heavy_library():
 def test_a_bad_tokenizer_is_named(tmp_path):
     with pytest.raises(ValueError, match=r"no token '<eos>'.*--end-of-text"):
         load_tokenizer("bytes", "<eos>")
-    with pytest.raises(ValueError, match="not `bytes` or a folder"):
+    with pytest.raises(ValueError, match=r"cannot load tokenizer .*absent: it is not a folder"):
         load_tokenizer(str(tmp_path / "absent"))
     with pytest.raises(ValueError, match=r"has no tokenizer\.json"):
         load_tokenizer(str(tmp_path))
@@ -80,12 +85,12 @@ def test_a_bad_tokenizer_is_named(tmp_path):
 @pytest.mark.hub
 @pytest.mark.parametrize(
     ("name", "special"),
-    [("openai-community/gpt2", (50256, None, None)), ("google-bert/bert-base-uncased", (102, 101, 103))],
+    [("openai-community/gpt2", (50256, (), None)), ("google-bert/bert-base-uncased", (102, (101,), 103))],
 )
 def test_published_tokenizers_match_transformers(name, special, tmp_path):
     ours, theirs = load_tokenizer(name), AutoTokenizer.from_pretrained(name)
     assert ours.encode(PROSE) == theirs.encode(PROSE, add_special_tokens=False)
-    assert (ours.end_of_text_id, ours.start_id, ours.mask_id) == special
+    assert (ours.end_of_text_id, ours.opening_ids, ours.mask_id) == special
     assert (ours.vocab_size, ours.special_ids) == (len(theirs), set(theirs.all_special_ids))
     ours.save(tmp_path)
     assert dict(AutoTokenizer.from_pretrained(tmp_path)(PROSE, "b")) == dict(theirs(PROSE, "b"))

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import argparse
-from typing import TYPE_CHECKING
+import re
+import sys
+from typing import TYPE_CHECKING, TextIO
 
 from ..tools.inference import choose_tokenizer, model_parser, run_model
 
 if TYPE_CHECKING:
     from megapos.data.tokenizer import Tokenizer
     from megapos.models.transformer import Transformer
+
+# A terminal would obey these. A model can write any of them.
+CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def main(argv: list[str]) -> None:
@@ -23,23 +28,28 @@ def main(argv: list[str]) -> None:
     add("--seed", type=int, default=0, metavar="N", help="the same seed gives the same text (default: 0)")
     args = parser.parse_args(argv)
 
-    from megapos.models.generation import encode_prompt
     from megapos.models.pretrained import open_source
 
     source = open_source(args.source)
     tokenizer = choose_tokenizer(source, args)
-    ids = encode_prompt(tokenizer, args.prompt) or [tokenizer.end_of_text_id]
     if source.architecture.kind == "gpt":
-        run_model(_continue, source, args, tokenizer, ids)
-    elif tokenizer.mask_id in ids:
+        stop_ids = source.stop_ids
+        if source.run_config or not stop_ids:  # a run has taught the model to end a text with this
+            stop_ids += (tokenizer.end_of_text_id,)
+        run_model(_continue, source, args, tokenizer, stop_ids)
+    elif tokenizer.mask_id in (ids := tokenizer.encode_input(args.prompt)):
         run_model(_fill, source, args, tokenizer, ids)
     else:
-        raise ValueError(f"{args.source} is a BERT, so --prompt needs a mask, as in 'Paris is a [MASK].'")
+        mask = "[MASK]" if tokenizer.mask_id is None else tokenizer.decode([tokenizer.mask_id]).strip()
+        raise ValueError(f"{args.source} is a BERT, so --prompt needs a mask, as in 'Paris is a {mask}.'")
 
 
-def _continue(model: Transformer, args: argparse.Namespace, tokenizer: Tokenizer, ids: list[int]) -> None:
-    from megapos.models.generation import generate, stream_text
+def _continue(
+    model: Transformer, args: argparse.Namespace, tokenizer: Tokenizer, stop_ids: tuple[int, ...]
+) -> None:
+    from megapos.models.generation import generate
 
+    ids = tokenizer.encode_prompt(args.prompt)
     tokens = generate(
         model,
         ids,
@@ -48,13 +58,18 @@ def _continue(model: Transformer, args: argparse.Namespace, tokenizer: Tokenizer
         top_k=args.top_k,
         top_p=args.top_p,
         seed=args.seed,
-        stop_id=tokenizer.end_of_text_id,
+        stop_id=stop_ids,
         vocab_size=tokenizer.vocab_size,
     )
     _show(model, args.prompt)
-    for text in stream_text(tokenizer, ids, tokens):
+    for text in tokenizer.decode_stream(ids, tokens):
         _show(model, text)
     _show(model, "\n")
+    if tokens.stopped_by is None:
+        reason = f"after --max-new-tokens {args.max_new_tokens}"
+    else:
+        reason = f"because the model wrote {tokenizer.decode([tokens.stopped_by])} (id {tokens.stopped_by})"
+    _show(model, f"Stopped {reason}.\n", sys.stderr)
 
 
 def _fill(model: Transformer, args: argparse.Namespace, tokenizer: Tokenizer, ids: list[int]) -> None:
@@ -73,6 +88,7 @@ def _fill(model: Transformer, args: argparse.Namespace, tokenizer: Tokenizer, id
         _show(model, f"  mask {number}: {listed}\n")
 
 
-def _show(model: Transformer, text: str) -> None:
+def _show(model: Transformer, text: str, stream: TextIO | None = None) -> None:
+    """Print on one rank, with control codes spelled out, as in `\\x1b`."""
     if model.group is None or model.group.rank() == 0:
-        print(text, end="", flush=True)
+        print(CONTROL_CODES.sub(lambda code: f"\\x{ord(code[0]):02x}", text), end="", file=stream, flush=True)
