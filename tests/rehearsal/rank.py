@@ -1,0 +1,73 @@
+"""One rank of a job on fake GPUs: the real config, loop, engine and saver. Its group sends nothing."""
+
+import contextlib
+import io
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from megapos.train.run.resolve import resolve
+from megapos.train.settings.compose import compose
+from megapos.train.settings.config import Config
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from megapos.layers import attention
+from tests.rehearsal.recorder import Record
+
+
+@dataclass
+class Rehearsal:
+    """`saved` has the shape and type of each tensor that this rank wrote, and `output` what it printed."""
+
+    config: Config
+    record: Record
+    saved: dict
+    output: str
+
+
+def join_fake_job(overrides, ranks, rank):
+    """Returns the config as it resolves on `ranks` H100s."""
+    from deepspeed.runtime.pipe.engine import PipelineEngine
+
+    os.environ.update(RANK=str(rank), LOCAL_RANK="0", WORLD_SIZE=str(ranks))
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=ranks)
+    new_group = dist.new_group
+    dist.new_group = lambda *arguments, backend=None, **options: new_group(*arguments, **options)
+    config = resolve(compose(overrides), launched=ranks)
+
+    # A stage learns the shape of its input from values, which a fake message does not have.
+    slices = config.parallel.tensor if config.parallel.sequence else 1
+    shape = -(-config.train.micro_batch * config.model.context // slices), config.model.hidden
+    PipelineEngine._recv_tensor_meta = lambda *_: torch.empty(shape, device="cuda")
+    return config
+
+
+def rehearse(overrides, ranks, rank, plant=None):
+    """Train with compiling switched off, since it needs Triton. `plant` may first put a fault in."""
+    from megapos.train.run import loop
+    from megapos.train.storage import saver
+
+    from tests.rehearsal.fake_cuda import FakeCuda
+
+    config, saved = join_fake_job(overrides, ranks, rank), {}
+    Path(config.run_dir).mkdir(exist_ok=True)
+
+    def save_file(tensors, path, metadata):
+        assert all(tensor.is_cpu for tensor in tensors.values())
+        saved.update({name: (tuple(tensor.shape), tensor.dtype) for name, tensor in tensors.items()})
+        path.touch()
+
+    def flex_attention(q, k, v, block_mask, enable_gqa):
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v, block_mask.kv_indices)
+
+    saver.save_file, attention.flex_attention = save_file, flex_attention
+    torch.compile = lambda function, **_: function
+    if plant:
+        plant()
+    cuda = FakeCuda()
+    cuda.mark_steps_of(loop.Engine)
+    with cuda.fakes, cuda, contextlib.redirect_stdout(io.StringIO()) as output:
+        loop.train(torch.device("cuda", 0), config)
+    return Rehearsal(config, cuda.record, saved, output.getvalue())
