@@ -1,2 +1,2 @@
-# Two tensor ranks where they fit, and data ranks on the remaining GPUs.
+# On GPUs, the fastest layout that fits. On CPU, two tensor ranks where the heads allow it.
 tensor: 0

@@ -5,6 +5,8 @@ sample, the position and the place in the model. So ranks and micro-batches agre
 recomputing or resuming needs no generator state.
 """
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
@@ -40,9 +42,12 @@ def token_keys(seed: int, first_sample: int, samples: int, length: int, device: 
     return _scramble(sample[:, None] + position).flatten()
 
 
-def keys_at(keys: Tensor | None, place: int) -> Tensor | None:
-    """Fresh keys for one numbered place in the model."""
-    return None if keys is None else _scramble(keys ^ _int32(place))
+def keys_at(keys: Tensor | None, places: Iterable[int]) -> dict[int, Tensor | None]:
+    """Fresh keys for each numbered place in the model. They are hashed together, to save kernels."""
+    if keys is None:
+        return dict.fromkeys(places)
+    marked = {place: keys ^ _int32(place) for place in places}
+    return dict(zip(marked, _scramble(torch.stack(list(marked.values()))).unbind(), strict=True))
 
 
 def keyed_dropout(x: Tensor, keys: Tensor | None, rate: float) -> Tensor:

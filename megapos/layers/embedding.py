@@ -1,16 +1,37 @@
 """An embedding table split by rows."""
 
-from typing import Self
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from megapos.layers.accumulation import sum_finder
 from megapos.layers.checks import require_indices
 from megapos.layers.init import DEFAULT_INIT, InitMethod, draw_shard
 from megapos.parallel.collectives import reduce_from_group
 from megapos.parallel.grid import Group
 from megapos.parallel.shard import GroupModule, Shard
+
+
+class _LookUp(torch.autograd.Function):
+    """`F.embedding` that adds its few rows of gradient to a trainer's sum, with no table of zeros between."""
+
+    @staticmethod
+    def forward(ctx: Any, ids: Tensor, weight: Tensor, padding_idx: int | None, dtype: torch.dtype) -> Tensor:
+        ctx.save_for_backward(ids)
+        ctx.find_sum, ctx.shape, ctx.padding_idx = sum_finder(weight), weight.shape, padding_idx
+        return F.embedding(ids, weight).to(dtype).detach()  # autograd forbids changing a view in place
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor | None, None, None]:
+        ids, rows = ctx.saved_tensors[0].flatten(), grad.reshape(-1, ctx.shape[1])
+        if ctx.padding_idx is not None:
+            rows = rows.masked_fill((ids == ctx.padding_idx).unsqueeze(1), 0)
+        if (total := ctx.find_sum()) is None:
+            return None, rows.new_zeros(ctx.shape).index_add(0, ids, rows), None, None
+        total.index_add_(0, ids, rows.to(total.dtype))
+        return None, None, None, None
 
 
 class VocabParallelEmbedding(GroupModule):
@@ -50,6 +71,7 @@ class VocabParallelEmbedding(GroupModule):
         self.padding_idx = None if padding_idx is None else padding_idx % num_embeddings
         self.max_norm, self.norm_type, self.init_method = max_norm, norm_type, init_method
         self.sparse = False  # as in `nn.Embedding`
+        self.output_dtype: torch.dtype | None = None  # None is the weight's
         (self.rows,) = shard.ranges(shard.rank)
         self.local_padding_idx = None
         if self.padding_idx is not None and self.padding_idx in self.rows:
@@ -88,20 +110,21 @@ class VocabParallelEmbedding(GroupModule):
     def forward(self, ids: Tensor) -> Tensor:
         require_indices(ids, self.num_embeddings, "token id")
         if len(self.rows) == self.num_embeddings and self.max_norm is None:
-            return reduce_from_group(
-                F.embedding(ids, self.weight, self.padding_idx, sparse=self.sparse), self.group
-            )
+            return reduce_from_group(self._look_up(ids), self.group)
         local = ids - self.rows.start
         foreign = (local < 0) | (local >= len(self.rows))
         local = local.masked_fill(foreign, 0)
         if self.max_norm is not None and len(self.rows):
             self._renormalize(local.flatten(), foreign.flatten(), self.max_norm)
-        # A rank with no rows must still take part, in the backward pass too.
-        weight = self.weight if len(self.rows) else F.pad(self.weight, (0, 0, 0, 1))
-        vectors = F.embedding(
-            local, weight, self.local_padding_idx, sparse=self.sparse and len(self.rows) > 0
-        )
-        return reduce_from_group(vectors.masked_fill(foreign.unsqueeze(-1), 0), self.group)
+        return reduce_from_group(self._look_up(local).masked_fill(foreign.unsqueeze(-1), 0), self.group)
+
+    def _look_up(self, local: Tensor) -> Tensor:
+        dtype = self.output_dtype or self.weight.dtype
+        if not len(self.rows):  # a rank with no rows must still take part, in the backward pass too
+            return F.embedding(local, F.pad(self.weight, (0, 0, 0, 1))).to(dtype)
+        if sum_finder(self.weight) is not None:
+            return _LookUp.apply(local, self.weight, self.local_padding_idx, dtype)
+        return F.embedding(local, self.weight, self.local_padding_idx, sparse=self.sparse).to(dtype)
 
     @torch.no_grad()
     def _renormalize(self, local: Tensor, foreign: Tensor, max_norm: float) -> None:

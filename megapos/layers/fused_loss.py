@@ -16,28 +16,42 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from megapos.layers.accumulation import CACHED, add_product, add_to, sum_finder
 from megapos.layers.cross_entropy import CrossEntropy, at_least_fp32, exponentiate_
 from megapos.parallel.collectives import forbid_second_derivative
 from megapos.parallel.grid import group_size
 
 # Logits in a chunk. Each chunk costs a pass over the weight's gradient, and a GPU needs large products.
 CPU_CHUNK, GPU_CHUNK = 26 * 2**20, 2**28
-CACHED = 2**18  # elements that a CPU core keeps in its cache between passes
 ALIGNMENT = 8  # 16-bit matrix kernels want rows of a multiple of 16 bytes
 NARROW_SUMS = 8  # this many products summed in bf16 have twice the rounding error of one
 FP16_GAIN = 16.0  # lifts probabilities of 1 / V clear of fp16's subnormal numbers
 
 
+def exponentiate_with_casts_(logits: Tensor, scratch: Tensor) -> tuple[Tensor, Tensor]:
+    """`exponentiate_` for a GPU, whose kernels cast as they go. The fp32 `scratch` is written and read once."""
+    peak = logits.amax(-1).float().clamp(min=torch.finfo(torch.float32).min)
+    torch.exp(torch.sub(logits, peak.unsqueeze(-1), out=scratch), out=logits)
+    return peak, logits.sum(-1, dtype=torch.float32)
+
+
+def scratch_elements(device_type: str) -> int:
+    return CACHED * torch.get_num_threads() if device_type == "cpu" else GPU_CHUNK // 8
+
+
 def _exponentiate_by_blocks(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """In place, through fp32 copies of a few rows at a time, which stay in the cache."""
-    elements = CACHED * torch.get_num_threads() if logits.is_cpu else GPU_CHUNK // 8
-    blocks = logits.split(max(1, elements // logits.shape[1]))
+    """In place. 16-bit logits go through fp32 copies of a few rows at a time."""
+    blocks = logits.split(max(1, scratch_elements(logits.device.type) // logits.shape[1]))
     scratch = torch.empty_like(blocks[0], dtype=torch.float32) if logits.element_size() < 4 else None
     results = []
     for block in blocks:
-        exact = block if scratch is None else scratch[: len(block)].copy_(block)
-        results.append(exponentiate_(exact))
-        block.copy_(exact)
+        if scratch is None:
+            results.append(exponentiate_(block))
+        elif logits.is_cpu:  # the copy stays in the cache, so passes over it are cheap
+            results.append(exponentiate_(exact := scratch[: len(block)].copy_(block)))
+            block.copy_(exact)
+        else:
+            results.append(exponentiate_with_casts_(block, scratch[: len(block)]))
     return logits, torch.cat([peak for peak, _ in results]), torch.cat([total for _, total in results])
 
 
@@ -50,7 +64,8 @@ def _exponentiate_compiled() -> Callable[[Tensor], tuple[Tensor, Tensor, Tensor]
         peak, total = exponentiate_(exact)
         return exact.to(logits.dtype), peak, total
 
-    return torch.compile(exponentiate, dynamic=True)
+    # A known width lets the kernel load many logits at once. Only sizes that do change become dynamic.
+    return torch.compile(exponentiate)
 
 
 class _ProductSum:
@@ -66,13 +81,11 @@ class _ProductSum:
 
     def add(self, left: Tensor, right: Tensor) -> None:
         exact = at_least_fp32(left.dtype)
-        if left.dtype != exact and not left.is_cpu:
-            product = torch.mm(left, right, out_dtype=exact)
-            self._recent = product if self._recent is None else self._recent.add_(product)
-        elif self._recent is None:
-            self._recent = left @ right
-        elif left.dtype == exact or self._count % NARROW_SUMS:
-            self._recent.addmm_(left, right)
+        if self._recent is None:
+            widens = left.dtype != exact and not left.is_cpu
+            self._recent = torch.mm(left, right, out_dtype=exact) if widens else left @ right
+        elif self._recent.dtype == exact or self._count % NARROW_SUMS:
+            add_product(self._recent, left, right)
         else:
             self._earlier = self._recent.float() if self._earlier is None else self.total()
             torch.mm(left, right, out=self._recent)
@@ -82,17 +95,46 @@ class _ProductSum:
         assert self._recent is not None
         if self._earlier is None:
             return self._recent
-        rows = max(1, CACHED // self._recent.shape[1])  # by blocks, since `add_` first casts what it adds
-        torch._foreach_add_(self._earlier.split(rows), self._recent.split(rows))
+        add_to(self._earlier, self._recent)
         return self._earlier
 
 
-def _chunk_rows(tokens: int, loss: CrossEntropy, device: torch.device) -> int:
-    """Equal chunks, at least two. Ranks must agree on them, so the widest shard decides."""
-    width = -(-loss.vocab_size // group_size(loss.group))
-    most = max(256, (CPU_CHUNK if device.type == "cpu" else GPU_CHUNK) // width)
+def chunk_rows(tokens: int, width: int, device_type: str) -> int:
+    """Equal chunks, at least two. Ranks must agree on them, so `width` is that of the widest shard."""
+    most = max(256, (CPU_CHUNK if device_type == "cpu" else GPU_CHUNK) // width)
     rows = -(-tokens // max(2, -(-tokens // most)))
     return max(1, rows if rows < 64 else rows + -rows % ALIGNMENT)
+
+
+class AlignedWeight:
+    """The head's weight with rows of zeros below it, up to a number of rows that matrix kernels are fast at.
+
+    With `copies_all` it is one padded copy, which suits a CPU. Otherwise only the last few rows are copied,
+    and get a small product of their own.
+    """
+
+    def __init__(self, weight: Tensor, padding: int, copies_all: bool) -> None:
+        self.rows = len(weight) + padding
+        in_place = self.rows if not padding else 0 if copies_all else self.rows - ALIGNMENT
+        self._blocks = [(slice(0, in_place), weight[:in_place])] if in_place else []
+        if padding:
+            self._blocks.append((slice(in_place, None), F.pad(weight[in_place:], (0, 0, 0, padding))))
+
+    def project(self, x: Tensor, bias: Tensor | None, logits: Tensor) -> None:
+        """Write `x @ weight.T + bias` into `logits`."""
+        for columns, block in self._blocks:
+            if bias is None:
+                torch.mm(x, block.T, out=logits[:, columns])
+            else:
+                torch.addmm(bias[columns], x, block.T, out=logits[:, columns])
+
+    def project_back(self, grad: Tensor) -> Tensor:
+        """`grad @ weight`."""
+        (columns, block), *others = self._blocks
+        result = grad[:, columns] @ block
+        for columns, block in others:
+            result.addmm_(grad[:, columns], block)
+        return result
 
 
 def _sweep(
@@ -103,7 +145,7 @@ def _sweep(
     width, smoothing, exact = len(weight), loss.label_smoothing, at_least_fp32(hidden.dtype)
     padding = -width % ALIGNMENT if hidden.dtype != exact else 0
     padding = padding if width else ALIGNMENT
-    weight = F.pad(weight.to(hidden.dtype), (0, 0, 0, padding)) if padding else weight.to(hidden.dtype)
+    weight = AlignedWeight(weight.to(hidden.dtype), padding, copies_all=hidden.is_cpu)
     bias = None if bias is None else F.pad(bias.to(hidden.dtype), (0, padding))
 
     counted = target != loss.ignore_index
@@ -113,17 +155,14 @@ def _sweep(
     grad_hidden = hidden.new_empty(hidden.shape, dtype=exact if hidden.dtype == torch.float16 else None)
     grad_weight, grad_bias = _ProductSum(), _ProductSum()
 
-    rows = _chunk_rows(len(hidden), loss, hidden.device)
-    buffer = hidden.new_empty(rows, len(weight))
+    rows = chunk_rows(len(hidden), -(-loss.vocab_size // group_size(loss.group)), hidden.device.type)
+    buffer = hidden.new_empty(rows, weight.rows)
     for start in range(0, max(1, len(hidden)), rows):
         chunk = slice(start, start + rows)
         x, columns = hidden[chunk], column[chunk]
         logits = buffer[: len(x)]
         on_targets = torch.arange(len(x), device=x.device), columns  # a CPU's scatter_ would copy all logits
-        if bias is None:
-            torch.mm(x, weight.T, out=logits)
-        else:
-            torch.addmm(bias, x, weight.T, out=logits)
+        weight.project(x, bias, logits)
         logits[:, width:] = -torch.inf
         picked = logits[on_targets].where(owned[chunk], 0).to(exact)
         summed = logits[:, :width].sum(1, dtype=exact) if smoothing else picked
@@ -145,7 +184,7 @@ def _sweep(
         )
         scale = scale * weights[chunk, None]
         if needs[0]:
-            torch.mul(logits @ weight, scale, out=grad_hidden[chunk])
+            torch.mul(weight.project_back(logits), scale, out=grad_hidden[chunk])
         if needs[1]:
             grad_weight.add(logits.T, (x * scale).to(x.dtype))
         if needs[2]:
@@ -167,6 +206,7 @@ class _FusedLoss(torch.autograd.Function):
     def forward(ctx: Any, loss: CrossEntropy, compiled: bool, training: bool, *inputs: Any) -> Tensor:
         ctx.save_for_backward(*inputs)
         ctx.loss, ctx.compiled, ctx.needs = loss, compiled, ctx.needs_input_grad[3:6]
+        ctx.find_sum = sum_finder(inputs[1])
         ctx.dtypes = [getattr(tensor, "dtype", None) for tensor in inputs]
         ahead = training and loss.reduction != "none"
         with _without_autocast(inputs[0].device):
@@ -184,6 +224,9 @@ class _FusedLoss(torch.autograd.Function):
             factor = F.pad(upstream.flatten().abs(), (0, 1), value=1e-30).amax()
             with _without_autocast(upstream.device):
                 _, grads = _sweep(ctx.saved_tensors, ctx.loss, ctx.compiled, ctx.needs, upstream / factor)
+        if grads[1] is not None and ctx.find_sum is not None and (total := ctx.find_sum()) is not None:
+            add_to(total, grads[1], factor)
+            grads[1] = None
         for index, (grad, given) in enumerate(zip(grads, ctx.dtypes, strict=False)):
             if grad is not None:
                 grads[index] = grad.to(torch.promote_types(grad.dtype, given)).mul_(factor)

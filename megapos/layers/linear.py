@@ -16,6 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from megapos.layers.accumulation import add_product, sum_finder
 from megapos.layers.init import DEFAULT_INIT, InitMethod, draw_shard
 from megapos.parallel import collectives
 from megapos.parallel.grid import Group, group_size
@@ -45,7 +46,7 @@ class _Linear(torch.autograd.Function):
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, group: Group, sliced: bool
     ) -> Tensor:
         ctx.save_for_backward(x, weight)
-        ctx.group, ctx.sliced = group, sliced
+        ctx.group, ctx.sliced, ctx.find_sum = group, sliced, sum_finder(weight)
         whole = collectives.all_gather(x, group, -2) if sliced else x
         y = F.linear(whole, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
         return y.detach()  # autograd forbids changing a view made here in place
@@ -68,8 +69,13 @@ class _Linear(torch.autograd.Function):
                 grad_x = collectives.start_reduce_scatter(partial, ctx.group, -2)
             else:
                 grad_x = collectives.start_all_reduce(partial, ctx.group)
-        grad_weight = rows.T @ _as_rows(whole()) if needs_weight else None
-        grad_bias = rows.sum(0) if needs_bias else None
+        grad_weight = grad_bias = None
+        if needs_weight and ctx.find_sum is not None and (total := ctx.find_sum()) is not None:
+            add_product(total, rows.T, _as_rows(whole()))
+        elif needs_weight:
+            grad_weight = rows.T @ _as_rows(whole())
+        if needs_bias:  # a sum over many tokens may be beyond fp16's range
+            grad_bias = rows.sum(0, dtype=torch.float32 if rows.dtype == torch.float16 else None)
         return grad_x() if needs_x else None, grad_weight, grad_bias, None, None
 
 
@@ -161,6 +167,9 @@ class RowParallelLinear(_ParallelLinear):
             self.bias = nn.Parameter(torch.empty(out_features))
         self.reset_parameters()
 
+    def partial_parameters(self) -> list[nn.Parameter]:
+        return [self.bias] if self.sequence_parallel and self.bias is not None else []
+
     def forward(self, x: Tensor) -> Tensor:
         if x.shape[-1] != self.weight.shape[1]:
             raise ValueError(
@@ -174,7 +183,10 @@ class RowParallelLinear(_ParallelLinear):
         y = _Linear.apply(x, self.weight, None, None, False)
         if self.sequence_parallel:
             y = collectives.reduce_over_group(y, self.group, -2)
-            bias = None if bias is None else collectives.copy_to_group(bias, self.group)
+            bias = None if bias is None else self.with_summed_gradient(bias)
         else:
             y = collectives.reduce_from_group(y, self.group)
-        return y if bias is None else y + bias.to(y.dtype)
+        if bias is None:
+            return y
+        # Added in fp32, the bias gets a gradient whose sum over the tokens cannot overflow.
+        return (y + bias).to(y.dtype) if y.dtype == torch.float16 else y + bias.to(y.dtype)

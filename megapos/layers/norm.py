@@ -8,8 +8,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from megapos.layers.cross_entropy import at_least_fp32
-from megapos.parallel.collectives import copy_to_group
-from megapos.parallel.grid import Group
+from megapos.parallel.grid import Group, group_size
 from megapos.parallel.shard import GroupModule
 
 
@@ -45,8 +44,8 @@ class _RMSNorm(torch.autograd.Function):
 class Norm(GroupModule):
     """LayerNorm, or with `rms` RMSNorm, over the last dimension. Its parameters are replicated.
 
-    `group` names the ranks that each see a different part of the input, be it tokens or heads. Their
-    gradients are summed inside autograd, since ZeRO takes a gradient away as soon as it is there.
+    `group` names the ranks that each see a different part of the input, be it tokens or heads. The
+    parameters' gradients are summed over them.
     """
 
     def __init__(self, width: int, *, rms: bool, eps: float, bias: bool, group: Group = None) -> None:
@@ -60,14 +59,17 @@ class Norm(GroupModule):
         if self.bias is not None:
             nn.init.zeros_(self.bias)
 
+    def partial_parameters(self) -> list[nn.Parameter]:
+        return list(self.parameters()) if group_size(self.group) > 1 else []
+
     def forward(self, x: Tensor) -> Tensor:
-        weight = copy_to_group(self.weight, self.group)
+        weight = self.with_summed_gradient(self.weight)
         if self.rms and x.is_cpu and not torch.compiler.is_compiling():
             return _RMSNorm.apply(x, weight.to(at_least_fp32(x.dtype)), self.eps)
         weight = weight.to(x.dtype)
         if self.rms:
             return F.rms_norm(x, (self.width,), weight, self.eps)
-        bias = None if self.bias is None else copy_to_group(self.bias, self.group).to(x.dtype)
+        bias = None if self.bias is None else self.with_summed_gradient(self.bias).to(x.dtype)
         return F.layer_norm(x, (self.width,), weight, bias, self.eps)
 
     def extra_repr(self) -> str:

@@ -1,6 +1,5 @@
 """What GPT and BERT have in common: embeddings, blocks and a head, in a sequence that a pipeline can cut."""
 
-from collections.abc import Iterator
 from contextlib import nullcontext
 from typing import Any, ClassVar
 
@@ -187,13 +186,15 @@ class Transformer(GroupModule):
             seed = int(from_first_rank(torch.randint(2**62, (), device="cpu"), self.group))
         if self.training and shape.dropout and seed is not None:
             keys = self._own_tokens(token_keys(seed, first_sample, batch, length, input_ids.device))
+        # Dropout's places are the embeddings, as -1, and the two branches of each block.
+        placed = keys_at(keys, [-1, *(2 * int(name) + branch for name in self.blocks for branch in (0, 1))])
 
         if stream is None:
             stream = self._own_tokens(self.embeddings(input_ids, positions, token_type_ids).flatten(0, 1))
-            stream = keyed_dropout(stream, keys_at(keys, -1), shape.dropout)
+            stream = keyed_dropout(stream, placed[-1], shape.dropout)
         for name, block in self.blocks.items():
             index = int(name)
-            arguments = stream, sequences, (keys_at(keys, 2 * index), keys_at(keys, 2 * index + 1))
+            arguments = stream, sequences, (placed[2 * index], placed[2 * index + 1])
             # The attention kernel draws from the device's generator, which must differ between ranks.
             draw = input_ids.device, seed, first_sample, index, group_rank(self.group)
             with seeded(*draw) if self.training and shape.attention_dropout else nullcontext():
@@ -240,11 +241,3 @@ class Transformer(GroupModule):
         self.blocks = nn.ModuleDict({str(index): self.blocks[str(index)] for index in layers})
         for name in (() if first else ("embeddings",)) + (() if last else self.last_stage_only):
             delattr(self, name)
-
-    def parts(self) -> Iterator[tuple[str, nn.Module]]:
-        """The modules of the sequence with their names. They can be built and partitioned one at a time."""
-        for name, child in self.named_children():
-            if child is self.blocks:
-                yield from ((f"blocks.{index}", block) for index, block in self.blocks.items())
-            else:
-                yield name, child

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megapos.parallel.exchange import Exchange
+from megapos.parallel.exchange import Exchange, Holding, shard_holdings
 from megapos.parallel.grid import Group
 from megapos.parallel.shard import Shard
 
@@ -37,7 +37,7 @@ class Muon(torch.optim.Optimizer):
     Args:
         shards: each parameter's description from `named_shards`, in order. None if nothing is sharded.
         group: the ranks that hold the shards and share the work.
-        spans: under ZeRO, the part of its flattened shard that each parameter is.
+        holdings: under ZeRO, the part of each matrix that each rank of `group` has as its parameter.
         dtype: the precision of the iteration. bf16 is faster, but amplifies rounding differences.
 
     >>> weight = torch.nn.Parameter(torch.zeros(2, 2))
@@ -59,7 +59,7 @@ class Muon(torch.optim.Optimizer):
         *,
         shards: Sequence[Shard] | None = None,
         group: Group = None,
-        spans: Sequence[range] | None = None,
+        holdings: Sequence[Sequence[Holding]] | None = None,
         dtype: torch.dtype = torch.float32,
     ) -> None:
         super().__init__(params, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay})
@@ -74,8 +74,8 @@ class Muon(torch.optim.Optimizer):
                 )
             if shard.size > 1 and group is None:
                 raise ValueError("Muon was given sharded matrices; pass their `group`")
-        spans = spans or [range(weight.numel()) for weight in weights]
-        self.exchange, self.dtype = Exchange(shards, spans, group, weights[0].device), dtype
+        holdings = holdings or shard_holdings(shards, group, weights[0].device)
+        self.exchange, self.dtype = Exchange(shards, holdings, group), dtype
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:

@@ -11,6 +11,19 @@ from megapos.parallel.collectives import all_gather
 from megapos.parallel.grid import Group, group_rank, group_size
 from megapos.parallel.shard import Shard
 
+Holding = tuple[int, range]
+"""What a rank has of a tensor: which shard, and which span of that shard when it is flattened."""
+
+
+def shard_holdings(shards: Sequence[Shard], group: Group, device: torch.device) -> list[list[Holding]]:
+    """The holdings where every rank has a whole shard. One all-gather tells which."""
+    own = torch.tensor([shard.rank for shard in shards], device=device)
+    table = all_gather(own.unsqueeze(1), group, dim=1).tolist()
+    return [
+        [(index, range(math.prod(shard.local_shape(index)))) for index in row]
+        for shard, row in zip(shards, table, strict=True)
+    ]
+
 
 class Exchange:
     """Moves a list of tensors between the ranks that hold pieces of them and one owner for each.
@@ -21,18 +34,12 @@ class Exchange:
 
     Args:
         shards: each tensor's description, in the same order on every rank of `group`.
-        spans: the elements of each flattened shard that this rank holds.
-        device: where the pieces are.
+        holdings: for each tensor, what each rank of `group` holds of it.
     """
 
-    def __init__(
-        self, shards: Sequence[Shard], spans: Sequence[range], group: Group, device: torch.device
-    ) -> None:
-        self.shards, self.group = shards, group
+    def __init__(self, shards: Sequence[Shard], holdings: Sequence[Sequence[Holding]], group: Group) -> None:
+        self.shards, self.holdings, self.group = shards, holdings, group
         self.rank, self.size = group_rank(group), group_size(group)
-        own = [(shard.rank, span.start, span.stop) for shard, span in zip(shards, spans, strict=True)]
-        table = all_gather(torch.tensor(own, device=device).view(-1, 1, 3), group, dim=1).tolist()
-        self.holdings = [[(index, range(start, stop)) for index, start, stop in row] for row in table]
         order = sorted(range(len(shards)), key=lambda index: -math.prod(shards[index].shape))
         self.rounds = [order[start : start + self.size] for start in range(0, len(order), self.size)]
 

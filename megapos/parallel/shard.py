@@ -1,6 +1,7 @@
 """How a parameter maps to the full tensor. Everything that needs full tensors reads this one description."""
 
 import copy
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -9,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megapos.parallel.collectives import gather_from_group
+from megapos.parallel.collectives import copy_to_group, gather_from_group
 from megapos.parallel.grid import Group, group_rank, group_size
 
 
@@ -71,6 +72,27 @@ class Shard:
         ranges = self.ranges(self.rank if rank is None else rank)
         return torch.cat([full[(*before, slice(own.start, own.stop))] for own in ranges], self.dim)
 
+    def take_span(self, full: Any, span: range) -> Tensor:
+        """A span of this rank's flattened shard. Only the rows that hold it are read.
+
+        >>> Shard((3, 2)).take_span(torch.arange(6).view(3, 2), range(1, 4))
+        tensor([1, 2, 3])
+        """
+        width = max(1, math.prod(self.local_shape(self.rank)[1:]))
+        first, last = span.start // width, -(-span.stop // width)
+        if not self.shape:
+            first, rows = 0, full[...]
+        elif self.size == 1 or self.dim > 0:
+            rows = self.take(full[first:last])
+        else:
+            blocks, before = [], 0
+            for own in self.ranges(self.rank):
+                wanted = own[max(first - before, 0) : max(last - before, 0)]
+                blocks.append(full[wanted.start : wanted.stop])
+                before += len(own)
+            rows = torch.cat(blocks)
+        return rows.flatten()[span.start - first * width : span.stop - first * width]
+
     def merge(self, shards: Sequence[Tensor], dim: int) -> Tensor:
         """Join every rank's shard, or tensors that are split in the same way along `dim`."""
         if self.size == 1:
@@ -91,7 +113,13 @@ class Shard:
 
 
 class GroupModule(nn.Module):
-    """A module that holds a process group, and declares in `shards` which of its parameters are split."""
+    """A module that holds a process group, and declares in `shards` which of its parameters are split.
+
+    Attributes:
+        sums_partial_gradients: a trainer switches this off if it sums them itself, in one message a step.
+    """
+
+    sums_partial_gradients = True
 
     def __init__(self, group: Group) -> None:
         super().__init__()
@@ -102,6 +130,14 @@ class GroupModule(nn.Module):
         """Declare the parameter `name`, and return uninitialised storage for this rank's share of it."""
         self.shards[name] = shard
         return nn.Parameter(torch.empty(shard.local_shape(shard.rank)))
+
+    def partial_parameters(self) -> list[nn.Parameter]:
+        """Replicated parameters that each rank uses on different data, so that its gradient is partial."""
+        return []
+
+    def with_summed_gradient(self, parameter: Tensor) -> Tensor:
+        """One of `partial_parameters`, as the forward pass must use it."""
+        return copy_to_group(parameter, self.group) if self.sums_partial_gradients else parameter
 
     # DeepSpeed's gradient norm is wrong unless sharded parameters carry a flag. Torch drops attributes
     # whenever it makes a parameter anew, so each of the three ways in which that happens sets it again.

@@ -9,7 +9,7 @@ SIDE = 512
 
 
 def kept(rate, seed=0, first_sample=0, place=0):
-    keys = keys_at(token_keys(seed, first_sample, 16, SIDE // 16, torch.device("cpu")), place)
+    keys = keys_at(token_keys(seed, first_sample, 16, SIDE // 16, torch.device("cpu")), [place])[place]
     return keyed_dropout(torch.ones(SIDE, SIDE), keys, rate) != 0
 
 

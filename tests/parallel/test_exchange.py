@@ -40,7 +40,13 @@ def test_each_tensor_is_whole_on_one_rank_and_returns_to_all_holders(group, tens
     pieces = [flat[span.start : span.stop].clone() for flat, span in zip(flats, spans, strict=True)]
     expected = [2 * piece for piece in pieces]
 
-    exchange = Exchange(shards, spans, group, torch.device("cpu"))
+    everyones = [None] * 4
+    own = [(shard.rank, span) for shard, span in zip(shards, spans, strict=True)]
+    torch.distributed.all_gather_object(everyones, own, group=group)
+    taken = [shard.take_span(*pair) for shard, *pair in zip(shards, fulls, spans, strict=True)]
+    assert_close(taken, pieces)
+
+    exchange = Exchange(shards, list(zip(*everyones, strict=True)), group)
     owned = dict(exchange.gather(pieces))
     assert_close(owned, {index: fulls[index] for index in owned})
     owners = torch.tensor([index in owned for index in range(5)]).int()

@@ -62,6 +62,11 @@ def rehearse(overrides, ranks, rank, plant=None):
     def flex_attention(q, k, v, block_mask, enable_gqa):
         return torch.nn.functional.scaled_dot_product_attention(q, k, v, block_mask.kv_indices)
 
+    def all_gather_object(everyones, own, group=None):
+        cuda.step.host_messages.append("all_gather_object")
+        everyones[:] = [own] * len(everyones)
+
+    dist.all_gather_object = all_gather_object
     saver.save_file, attention.flex_attention = save_file, flex_attention
     torch.compile = lambda function, **_: function
     if plant:

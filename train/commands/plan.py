@@ -1,77 +1,71 @@
-"""`megapos plan`: lists what each layout would cost, and recommends one."""
+"""`megapos plan`: shows the best few layouts of a config, and what each would cost."""
 
 import argparse
+import textwrap
+from typing import TYPE_CHECKING
 
 from ..settings.compose import add_config_arguments, compose, stated_keys
 
-GIB = 2**30
-COLUMNS = "tensor data pipeline zero sequence recompute micro "
-COLUMNS += "weights gradients optimizer activations total traffic idle step"
+if TYPE_CHECKING:
+    from ..run.planner import Plan
+
+COLUMNS = "tensor data pipeline zero sequence recompute micro    GiB  tokens/s       run"
 
 
 def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(
-        "megapos plan", description="List the memory and traffic of each layout of a config. It needs no GPU."
+        "megapos plan", description="Show the fastest layouts of a config that fit. It needs no GPU."
     )
     add_config_arguments(parser)
     parser.add_argument("--gpus", type=int, default=8, help="the number of GPUs (default: 8)")
     parser.add_argument("--memory", type=float, default=80, help="each one's memory in GiB (default: 80)")
+    parser.add_argument("--top", type=int, default=8, help="how many layouts to show (default: 8)")
     arguments = parser.parse_intermixed_args(argv)
-    if not (0 < arguments.gpus <= 2**20 and arguments.memory > 0):
-        raise ValueError("--gpus and --memory must be above 0, and --gpus at most 1,048,576")
+    if not (0 < arguments.gpus <= 2**20 and arguments.memory > 0 and arguments.top > 0):
+        raise ValueError("--gpus, --memory and --top must be above 0, and --gpus at most 1,048,576")
     overrides = ["data.train=null", *arguments.overrides]  # a recipe need not be given its corpus
     config = compose(overrides, arguments.config_dir, arguments.config_name)
+    if config.model._target_ is not None:
+        raise ValueError("megapos plan knows only GPT and BERT; plan the nearest one, without model._target_")
 
-    from ..run.resolve import resolve_model
-    from ..tools.plan import USABLE_MEMORY, Planner
+    from ..run.planner import GIB, Planner
+    from ..run.resolve import check_stated_layout, resolve_model
 
     resolve_model(config, stated_keys(arguments.overrides))
-    config.train.device = "cuda"
-    room = USABLE_MEMORY * arguments.memory * GIB
-    plans = sorted(
-        Planner(config).plans(arguments.gpus, arguments.memory * GIB),
-        key=lambda plan: (max(plan.fullest.memory, room), plan.seconds, plan.fullest.memory),
-    )
-    if not plans:
-        raise ValueError(
-            f"no layout uses all {arguments.gpus} GPUs with train.global_batch={config.train.global_batch}; "
-            "make the batch a multiple of their number"
-        )
-
-    print("GiB on the fullest rank. Traffic is what a rank sends in a step. Times assume H100s, 8 to a node.")
-    _print_row(COLUMNS.split())
-    for plan in plans:
-        parallel, train, stage = plan.config.parallel, plan.config.train, plan.fullest
-        sizes = (
-            stage.weights,
-            stage.gradients,
-            stage.optimizer,
-            stage.activations + stage.workspace,
-            stage.memory,
-        )
-        _print_row(
-            [
-                *map(str, (parallel.tensor, parallel.data, parallel.pipeline, parallel.zero)),
-                *("yes" if on else "-" for on in (parallel.sequence, train.recompute)),
-                str(train.micro_batch),
-                *(f"{size / GIB:.2f}" for size in (*sizes, max(stage.traffic for stage in plan.stages))),
-                f"{plan.idle:.0%}",
-                f"{plan.seconds:.3g} s" if stage.memory <= room else "too big",
-            ]
-        )
-    best = plans[0]
-    if best.fullest.memory > room:
-        raise ValueError(
-            f"no layout fits: the smallest needs {best.fullest.memory / GIB:.1f} GiB, and "
-            f"{room / GIB:.1f} are usable; use more GPUs or a shorter model.context"
-        )
-    layout = " ".join(f"parallel.{key}={value}" for key, value in vars(best.config.parallel).items())
-    train = best.config.train
-    print("\nRecommended:")
-    print(f"{layout} train.micro_batch={train.micro_batch} train.recompute={train.recompute}".lower())
-
-
-def _print_row(cells: list[str]) -> None:
+    check_stated_layout(config)
+    train = config.train
+    train.device, train.precision = "cuda", "bf16" if train.precision == "auto" else train.precision
+    planner = Planner(config, arguments.memory * GIB)
+    best = planner.choose(range(arguments.gpus, arguments.gpus + 1))
     print(
-        " ".join(cell.rjust(max(len(title), 7)) for cell, title in zip(cells, COLUMNS.split(), strict=True))
+        f"{planner.footprints.parameter_count:,} parameters, {train.steps:,} steps of {config.step_tokens:,} tokens"
     )
+    print(
+        f"GPUs: {arguments.gpus:,} of {arguments.memory:g} GiB. Times are estimates for H100s, 8 to a node.\n"
+    )
+    print(COLUMNS)
+    for plan in planner.ranked(arguments.gpus)[: arguments.top]:
+        print(_row(plan, plan.memory / GIB, planner.fits(plan)))
+
+    chosen = [f"parallel.{key}={value}" for key, value in vars(best.config.parallel).items()]
+    chosen += [f"train.{key}={getattr(best.config.train, key)}" for key in ("micro_batch", "recompute")]
+    print("\nmegapos train picks the first by itself. As overrides:")
+    print(" \\\n".join(textwrap.wrap(" ".join(chosen).lower(), 78)))
+
+
+def _row(plan: "Plan", gib: float, fits: bool) -> str:
+    parallel, train = plan.config.parallel, plan.config.train
+    sequence, recompute = ("yes" if on else "-" for on in (parallel.sequence, train.recompute))
+    speed = _short(plan.config.step_tokens / plan.seconds, {"G": 1e9, "M": 1e6, "k": 1e3, "": 1})
+    length = _short(plan.seconds * train.steps, {" days": 86400, " h": 3600, " min": 60, " s": 1})
+    return (
+        f"{parallel.tensor:6} {parallel.data:4} {parallel.pipeline:8} {parallel.zero:4} {sequence:>8} "
+        f"{recompute:>9} {train.micro_batch:5} {gib:6.1f} {speed:>9} {length if fits else 'too big':>9}"
+    )
+
+
+def _short(value: float, units: dict[str, float]) -> str:
+    """About three digits, in the first unit of which there are at least two."""
+    name = next((name for name, size in units.items() if value >= 2 * size), list(units)[-1])
+    amount = value / units[name]
+    return f"{amount:.0f}{name}" if amount >= 100 else f"{amount:.1f}{name}"

@@ -37,10 +37,7 @@ def main(argv: list[str]) -> None:
     train, parallel = config.train, config.parallel
     train.precision, train.stop_at, config.run_dir = "fp32", arguments.steps, None
     train.compile = train.compile is True
-    if (
-        train.device == "auto"
-        and (parallel.tensor or 1) * (parallel.data or 1) * parallel.pipeline > torch.cuda.device_count()
-    ):
+    if train.device == "auto" and parallel.ranks > torch.cuda.device_count():
         train.device = "cpu"
     if config.model.attention_dropout:
         print("model.attention_dropout is off for this check: its draws depend on the layout.")

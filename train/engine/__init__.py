@@ -1,1 +1,1 @@
-"""DeepSpeed, behind one small interface."""
+"""A rank's model, its gradients, ZeRO and the update. docs/engine.md follows one step through them."""

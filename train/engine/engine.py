@@ -1,31 +1,27 @@
-"""The one interface to DeepSpeed: train a step, evaluate, and read or restore the state."""
+"""What the loop sees of the engine: train a step, evaluate, and read or restore the state."""
 
-import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from deepspeed.utils import set_z3_leaf_module
-from torch import Tensor, nn
+from torch import Tensor
 
 from megapos.data.batch import Batch
-from megapos.layers.block import Block
-from megapos.optim.decay import weight_decay_groups
 from megapos.optim.schedule import rate_factor
 from megapos.parallel.grid import Grid
-from megapos.parallel.shard import named_shards
 
-from ..settings import hardware
 from ..settings.config import Config
 from . import model as models
-from . import state, zero
-from .optimizers import build_optimizers
-from .stage import Pipeline, Stage
-from .update import Update, in_few_messages
-
-EMBEDDING, HEAD = "embeddings.tokens.weight", "head.weight"
+from . import state
+from .backend import Backend
+from .buckets import make_buckets, publish
+from .description import describe, find_blocks
+from .gatherer import Gatherer
+from .gradients import Gradients
+from .stage import Stage
+from .update import Update
 
 
 class Engine:
@@ -33,55 +29,43 @@ class Engine:
 
     Args:
         weights: full tensors to start from, by name. None draws initial ones.
+
+    Attributes:
+        parameters: each parameter of this rank, by the piece of it that the rank updates.
     """
 
     def __init__(
         self, config: Config, grid: Grid, device: torch.device, weights: Mapping[str, Any] | None = None
     ) -> None:
         self.config, self.grid, self.device = config, grid, device
-        if config.parallel.zero:  # its large buffers fit no freed gap, so a heap would eat its savings
-            hardware.return_freed_memory()
+        _connect(grid, device)
+
+        # Describe the whole model, and keep this pipeline stage's part.
         self.model = model = models.construct(config, grid.tensor)
-        tied, shards = models.tied_names(model), named_shards(model)
-        self.parameter_count = sum(math.prod(shards[name].shape) for name in shards.keys() - tied)
-        decayed = _decayed_names(model, config)
-        models.keep_own_stage(model, config, grid)
+        descriptions, blocks = describe(model, config), find_blocks(model)
+        self.parameter_count = sum(
+            math.prod(descriptions[name].shard.shape) for name, _ in model.named_parameters()
+        )
+        at_both_ends = models.keep_own_stage(model, descriptions, config, grid)
 
-        options = zero.settings(config, sum(parameter.numel() for parameter in model.parameters()))
-
-        def partition(part: nn.Module) -> None:
-            if config.parallel.zero == 3:
-                # A leaf's weights are gathered together. It is right only if its input needs a gradient.
-                set_z3_leaf_module(part, isinstance(part, Block))
-                zero.partition(part, options, grid)
-
-        models.materialize(model, config, device, weights, tied, partition)
+        # Put its weights into buckets on the device.
+        own = [descriptions[name] for name, _ in model.named_parameters()]
+        buckets = make_buckets(own, at_both_ends, grid, config.parallel.zero_stage, device)
+        self.parameters = models.materialize(model, buckets, weights, config.train.seed, device)
+        for bucket in buckets:
+            bucket.make_copies_equal()
+        publish(buckets)
         if config.train.compile:
-            models.compile_blocks(model)
+            models.compile_blocks(model, config)
 
-        parameters = dict(model.named_parameters())
-        replicated = [name for name in parameters if shards[name].size < grid.tensor.size()]
-        copies = set(replicated if grid.tensor.rank() else ()) | (tied & parameters.keys())
-        self._replicated = [parameters[name] for name in replicated if parameters[name].requires_grad]
-        self._tied = None
-        if grid.ends is not None and HEAD in tied:
-            self._tied = parameters[HEAD if grid.stage_index else EMBEDDING]
-
-        self.update = Update([p for p in parameters.values() if p.requires_grad], config, grid, device)
-        self._stage = Stage(model, config, grid, self.update)
-        self._is_pipeline = grid.stage_count > 1
-        if self._is_pipeline:
-            with zero.quietly():
-                self._engine = zero.start(Pipeline(self._stage, self._tied), self.update, options, None)
-        else:
-            self._engine = zero.start(self._stage, self.update, options, grid)
-        if not config.parallel.zero:  # it would copy all gradients twice, so `Update` sums them instead
-            self._engine.enable_backward_allreduce = self._engine.pipeline_enable_backward_allreduce = False
-
-        self.pieces = zero.find_pieces(self._engine, parameters, shards, copies)
-        self.update.pieces = [piece for piece in self.pieces if piece.parameter.requires_grad]
-        self.update.assignments = build_optimizers(model, self.update.pieces, decayed, config, grid.stage)
-        self._overwrite_copies()
+        # Hook into the passes, and hand them to DeepSpeed.
+        gradients = Gradients(buckets, self.parameters, config)
+        gatherer = (
+            Gatherer(blocks, buckets, self.parameters, gradients) if config.parallel.zero == 3 else None
+        )
+        self.update = Update(gradients, config, grid, device)
+        self._stage = Stage(model, self.update, gatherer)
+        self._backend = Backend(self._stage, self.update, config, grid, device)
 
     def rate_factor(self, step: int) -> float:
         optim = self.config.optim
@@ -96,26 +80,14 @@ class Engine:
         """Train on this rank's micro-batches. Returns the loss, the gradient norm and 1 if it was skipped."""
         self.update.set_rate(self.rate_factor(step))
         self._stage.batches = iter(batches)
-        if self._is_pipeline:
-            self._engine.train_batch(self._no_inputs())
-        else:
-            for _ in batches:
-                self._engine.backward(self._engine())
-                self._engine.step()
-        self._overwrite_copies()
+        self._backend.train_step()
         return self.update.outcome
 
     @torch.no_grad()
     def evaluate(self, batches: Iterable[Batch], count: int) -> float:
         """The mean loss over all ranks' targets. Each rank brings `count` micro-batches."""
         self._stage.batches = iter(batches)
-        self._engine.eval()
-        if self._is_pipeline:
-            self._engine.eval_batch(self._no_inputs(), bcast_loss=False, num_micro_batches=count)
-        else:
-            for _ in range(count):
-                self._engine()
-        self._engine.train()
+        self._backend.evaluate(count)
         dist.all_reduce(self.update.tally)
         loss, targets = self.update.tally.tolist()
         self.update.tally.zero_()
@@ -123,27 +95,21 @@ class Engine:
 
     def full_tensors(self) -> Iterator[tuple[str, str, Tensor]]:
         """This rank's share of the state, whole: `model` or `optimizer`, a name, and a copy on the host."""
-        return state.full_tensors(self.model, self.pieces, self.update)
+        return state.full_tensors(self.model, list(self.parameters), self.update)
 
     def load_optimizer(self, tensors: Mapping[str, Any]) -> None:
         state.load_optimizer(self.update, tensors)
 
-    def _no_inputs(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """The pipeline insists on inputs and labels, though each stage has its batches."""
-        return itertools.repeat((torch.empty(0, device=self.device),) * 2)
 
-    def _overwrite_copies(self) -> None:
-        """Rounding may differ between ranks, so replicas are kept equal by having one owner."""
-        replicas = [zero.storage(parameter) for parameter in self._replicated]
-        in_few_messages(replicas, lambda tensor: dist.broadcast(tensor, group=self.grid.tensor, group_src=0))
-        if self._tied is not None:
-            dist.broadcast(self._tied.detach(), group=self.grid.ends, group_src=0)
+def _connect(grid: Grid, device: torch.device) -> None:
+    """Use each group while the GPU is still empty.
 
-
-def _decayed_names(model: nn.Module, config: Config) -> set[str]:
-    """Taken from the whole model, since a pattern may match nothing in one stage."""
-    groups = weight_decay_groups(model, 1.0, exclude=config.optim.no_decay)
-    decayed = {parameter for group in groups if group["weight_decay"] for parameter in group["params"]}
-    return {
-        name for name, parameter in model.named_parameters(remove_duplicate=False) if parameter in decayed
-    }
+    NCCL takes memory of its own at a group's first collective, and again at its first all-to-all. Left to
+    the first checkpoint, that could fail on a GPU that training has filled.
+    """
+    for group in (dist.group.WORLD, grid.tensor, grid.data, grid.stage, grid.ends):
+        if group is not None and group.size() > 1:
+            dist.all_reduce(torch.zeros(1, device=device), group=group)
+    if (size := grid.stage.size()) > 1:
+        received, sent = torch.zeros(2, size, device=device)
+        dist.all_to_all_single(received, sent, [1] * size, [1] * size, group=grid.stage)

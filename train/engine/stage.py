@@ -1,67 +1,82 @@
 """The module that DeepSpeed runs: a rank's part of the model, from a batch to a loss."""
 
 from collections.abc import Iterator
-from typing import Any
+from contextlib import nullcontext
+from typing import Self
 
 import torch
 import torch.nn.functional as F
-from deepspeed.pipe import PipelineModule
-from deepspeed.runtime.pipe.topology import PipeModelDataParallelTopology
 from torch import Tensor, nn
 
 from megapos.data.batch import IGNORE, Batch
 from megapos.layers.init import derive_seed
 from megapos.models.transformer import Transformer
-from megapos.parallel.grid import Grid
 
 from ..launch.liveness import note_progress
-from ..settings.config import Config
+from .description import DTYPES
+from .gatherer import Gatherer
+from .hooks import after_backward, on_backward
 from .update import Update
-
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Stage(nn.Module):
     """Runs the next of `batches`. Every stage reads the data, so only hidden states pass between them."""
 
-    def __init__(self, model: nn.Module, config: Config, grid: Grid, update: Update) -> None:
+    model: nn.Module
+
+    def __init__(self, model: nn.Module, update: Update, gatherer: Gatherer | None) -> None:
         super().__init__()
-        self.model, self.config, self.grid, self.update = model, config, grid, update
+        vars(self)["model"] = (
+            model.train()
+        )  # not a submodule, or DeepSpeed would move and broadcast its weights
+        self.update, self.gatherer = update, gatherer
+        self.config, self.grid = update.config, update.grid
+        self.anchor = update.anchor
         self.batches: Iterator[Batch] = iter(())
+
+    def train(self, mode: bool = True) -> Self:
+        if mode != self.training:  # a pipeline calls this in every step
+            self.model.train(mode)
+        return super().train(mode)
 
     def forward(self, stream: Tensor | None = None) -> Tensor:
         note_progress()
-        batch, train = next(self.batches), self.config.train
-        # Inside the module, since on CUDA the engine switches off an autocast that is around it.
-        with torch.autocast(train.device, DTYPES.get(train.precision), enabled=train.precision != "fp32"):
+        batch = next(self.batches)
+        if self.gatherer is not None and not self.gatherer.is_tried:
+            self.gatherer.try_out(lambda: self._run_without_effect(batch))
+        with self.gatherer.forward_pass() if self.gatherer else nullcontext():
             output = self._run(batch, stream if self.grid.stage_index else None)
-        if self.grid.stage_index < self.grid.stage_count - 1:
-            return output
-        if self.grid.tensor.rank() == 0:
-            self.update.tally += torch.stack([output.detach().double(), (batch.targets != IGNORE).sum()])
-        return output * self.update.loss_factor
+        if self.grid.stage_index == self.grid.stage_count - 1:
+            if self.grid.tensor.rank() == 0:
+                self.update.tally += torch.stack([output.detach().double(), (batch.targets != IGNORE).sum()])
+            output = output * self.update.loss_factor
+        return on_backward(output, self._begin_backward, self.anchor)
+
+    def _begin_backward(self) -> None:
+        self.update.gradients.begin_pass()
+        if self.gatherer is not None:
+            self.gatherer.begin_backward()
+            after_backward(self.gatherer.end_backward)
+        after_backward(self.update.gradients.end_pass)
+
+    @torch.no_grad()
+    def _run_without_effect(self, batch: Batch) -> None:
+        """Evaluation mode leaves running statistics alone."""
+        modes = {module: module.training for module in self.model.modules()}
+        self.model.eval()
+        self._run(batch, None)
+        for module, mode in modes.items():
+            module.training = mode
 
     def _run(self, batch: Batch, stream: Tensor | None) -> Tensor:
-        seed = self.config.train.seed
+        train = self.config.train
         if self.config.model._target_ is not None:  # its own random draws repeat on resume
-            torch.manual_seed(derive_seed(seed, batch.first_sample))
-        if isinstance(self.model, Transformer):
-            return self.model.batch_loss(batch, seed, stream)
-        options = {} if batch.document_ids is None else {"document_ids": batch.document_ids}
-        logits = self.model(batch.tokens, **options)
-        return F.cross_entropy(logits.flatten(0, 1).float(), batch.targets.flatten(), reduction="sum")
-
-
-class Pipeline(PipelineModule):
-    """A `Stage` as DeepSpeed's pipeline takes it. The model is cut already, so there is one layer a stage."""
-
-    def __init__(self, stage: Stage, tied: nn.Parameter | None) -> None:
-        grid = stage.grid
-        layers = [stage if index == grid.stage_index else nn.Identity() for index in range(grid.stage_count)]
-        topology = PipeModelDataParallelTopology(grid.stage_count, grid.tensor.size(), grid.data.size())
-        super().__init__(layers, topology=topology, partition_method="uniform")
-        self._tied = [] if tied is None else [(tied, grid.ends)]
-
-    def get_tied_weights_and_groups(self) -> list[tuple[nn.Parameter, Any]]:
-        """The engine sums each of these gradients over its group."""
-        return self._tied
+            torch.manual_seed(derive_seed(train.seed, batch.first_sample))
+        # Inside the module, since on CUDA the engine switches off an autocast that is around it.
+        is_narrow = train.precision != "fp32"
+        with torch.autocast(train.device, DTYPES[train.precision] if is_narrow else None, enabled=is_narrow):
+            if isinstance(self.model, Transformer):
+                return self.model.batch_loss(batch, train.seed, stream)
+            options = {} if batch.document_ids is None else {"document_ids": batch.document_ids}
+            logits = self.model(batch.tokens, **options)
+            return F.cross_entropy(logits.flatten(0, 1).float(), batch.targets.flatten(), reduction="sum")

@@ -1,6 +1,6 @@
 """One weight update, the same under every ZeRO stage, precision and pipeline."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 import torch.distributed as dist
@@ -10,15 +10,15 @@ from megapos.optim.clipping import clip_factor, squared_norm
 from megapos.parallel.grid import Grid
 
 from ..settings.config import Config
-from .optimizers import Assignment
-from .zero import Piece
+from .buckets import Bucket, publish
+from .gradients import Gradients
+from .optimizers import build_optimizers
 
 INITIAL_LOSS_SCALE, GROWTH_INTERVAL = 2.0**16, 1000
-SMALL_ELEMENTS = 2**17
 
 
 class Update(torch.optim.Optimizer):
-    """The optimizer that DeepSpeed steps. It has one group, so a step sees all of this rank's gradients.
+    """The optimizer that DeepSpeed steps. It drives the real ones, which update the fp32 masters.
 
     Backward passes run on summed losses times `loss_factor`, before anyone knows how many targets the step
     has. One all-reduce then brings together the loss, that count and the gradient norm. Dividing by the
@@ -26,17 +26,17 @@ class Update(torch.optim.Optimizer):
     they read the gradient; and they skip a non-finite step by a flag. The host never waits for any of it.
 
     Attributes:
+        anchor: the only parameter that DeepSpeed sees. It never changes.
         tally: this rank's summed loss and number of targets in the current step.
         outcome: the last step's loss, gradient norm before clipping, and 1 if it was skipped.
     """
 
-    def __init__(
-        self, parameters: Iterable[nn.Parameter], config: Config, grid: Grid, device: torch.device
-    ) -> None:
-        super().__init__(parameters, {"lr": 0.0})
-        self.config, self.grid, self.device = config, grid, device
-        self.pieces: Sequence[Piece] = []
-        self.assignments: Sequence[Assignment] = []
+    def __init__(self, gradients: Gradients, config: Config, grid: Grid, device: torch.device) -> None:
+        self.anchor = nn.Parameter(torch.zeros(1, device=device))
+        super().__init__([self.anchor], {"lr": 0.0})
+        self.gradients, self.config, self.grid, self.device = gradients, config, grid, device
+        pieces = [piece for bucket in gradients.buckets for piece in bucket.pieces]
+        self.assignments = build_optimizers(pieces, config, grid.stage)
         self.tally = torch.zeros(2, dtype=torch.float64, device=device)
         self.outcome = torch.zeros(3, device=device)
         self.is_scaled = config.train.precision == "fp16"
@@ -45,8 +45,11 @@ class Update(torch.optim.Optimizer):
 
     @property
     def loss_factor(self) -> Tensor:
-        """With DeepSpeed's own division by the number of micro-batches, it keeps gradients near true size."""
-        return self.loss_scale / (self.config.train.micro_batch * self.config.model.context)
+        """Once DeepSpeed has divided by the number of micro-batches, this is the same on every layout.
+
+        So a token's gradients have the same size everywhere, and fp16 overflows at the same steps.
+        """
+        return self.loss_scale * (self.config.micro_batches / self.config.step_tokens)
 
     def set_rate(self, factor: float) -> None:
         for optimizer, _ in self.assignments:
@@ -55,55 +58,47 @@ class Update(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
-        grads = {piece.name: self._gradient(piece) for piece in self.pieces}
-        # ZeRO has averaged the data ranks' gradients. Without it they are summed here, on every rank.
-        summed_over = 1 if self.config.parallel.zero else self.grid.data.size()
-        if summed_over > 1:
-            in_few_messages(
-                list(grads.values()), lambda tensor: dist.all_reduce(tensor, group=self.grid.data)
-            )
-        squares = squared_norm([grads[piece.name] for piece in self.pieces if piece.primary], self.device)
-        # A copy does not count, but if it is not finite, times zero it is still NaN.
-        squares += 0 * squared_norm(
-            [grads[piece.name] for piece in self.pieces if not piece.primary], self.device
-        )
-        totals = torch.cat([self.tally, squares.unsqueeze(0) / summed_over])
+        sums = self.gradients.finish()
+        totals = torch.cat([self.tally, self._own_squares(sums).unsqueeze(0)])
         self.tally.zero_()
         if dist.get_world_size() > 1:
             dist.all_reduce(totals)
 
         targets = totals[1].clamp(min=1)
-        divisor = self.loss_scale * targets * summed_over / self.config.step_tokens
+        divisor = self.loss_scale * targets / self.config.step_tokens
         norm = totals[2].sqrt() / divisor
         skipped = (~norm.isfinite()).float()
         if self.config.optim.clip:
             divisor = divisor / clip_factor(norm, self.config.optim.clip)
         self.outcome = torch.stack([totals[0] / targets, norm, skipped])
         for optimizer, pieces in self.assignments:
-            _step(optimizer, [piece.owned(grads[piece.name]) for piece in pieces], divisor.float(), skipped)
+            _step(
+                optimizer, [piece.in_kept(sums[piece.bucket]) for piece in pieces], divisor.float(), skipped
+            )
         if self.is_scaled:
             torch._amp_update_scale_(self.loss_scale, self.clean_steps, skipped, 2.0, 0.5, GROWTH_INTERVAL)
+        sums.clear()
+        publish(self.gradients.buckets)
 
-    def _gradient(self, piece: Piece) -> Tensor:
-        if piece.offset is None:
-            return torch.zeros_like(piece.held) if piece.parameter.grad is None else piece.parameter.grad
-        (partition,) = self.param_groups[0]["params"]  # ZeRO has put it in the parameters' place
-        return partition.grad[piece.offset : piece.offset + piece.held.numel()].view_as(piece.held)
+    def _own_squares(self, sums: Mapping[Bucket, Tensor]) -> Tensor:
+        """This rank's term of the gradient's squared norm. Each element counts on exactly one rank."""
+        counted = [
+            summed if bucket.is_split else summed[bucket.share()]
+            for bucket, summed in sums.items()
+            if all(group.rank() == 0 for group in bucket.copy_groups)
+        ]
+        squares = squared_norm(counted, self.device)
+        if self.is_scaled and counted:
+            # Where a weight's gradient passes through fp16, a layout with larger micro-batches overflows
+            # sooner. So a sum that is beyond fp16's range counts as an overflow on every layout.
+            largest = torch.stack(torch._foreach_norm(counted, torch.inf)).amax()
+            squares = squares.masked_fill(largest > torch.finfo(torch.float16).max, torch.inf)
+        return squares
 
 
-def in_few_messages(tensors: Sequence[Tensor], collective: Callable[[Tensor], object]) -> None:
-    """Run an in-place collective on large tensors where they lie, and on all small ones together."""
-    small = [tensor for tensor in tensors if tensor.numel() < SMALL_ELEMENTS]
-    for tensor in tensors:
-        if tensor.numel() >= SMALL_ELEMENTS:
-            collective(tensor)
-    if small:
-        collective(flat := torch.cat([tensor.flatten() for tensor in small]))
-        parts = flat.split([tensor.numel() for tensor in small])
-        torch._foreach_copy_(small, [part.view_as(tensor) for part, tensor in zip(parts, small, strict=True)])
-
-
-def _step(optimizer: torch.optim.Optimizer, grads: list[Tensor], divisor: Tensor, skipped: Tensor) -> None:
+def _step(
+    optimizer: torch.optim.Optimizer, grads: Sequence[Tensor], divisor: Tensor, skipped: Tensor
+) -> None:
     weights = [weight for group in optimizer.param_groups for weight in group["params"]]
     for weight, grad in zip(weights, grads, strict=True):
         weight.grad = grad
@@ -111,7 +106,7 @@ def _step(optimizer: torch.optim.Optimizer, grads: list[Tensor], divisor: Tensor
         vars(optimizer).update(grad_scale=divisor, found_inf=skipped)
         optimizer.step()
     elif not skipped:
-        torch._foreach_div_(grads, divisor)
+        torch._foreach_div_(list(grads), divisor)
         optimizer.step()
     for weight in weights:
         weight.grad = None

@@ -139,17 +139,31 @@ class SharedMemoryGroup(dist.ProcessGroup):
         self, wholes: list[Tensor], parts: list[Tensor], options: Any
     ) -> dist.Work:
         for whole, part in zip(wholes, parts, strict=True):
-            for span, slots in self._board.show(part.reshape(-1)):
-                whole.view(self.size(), -1)[:, span] = slots
+            self.all_gather_single(whole, part, options)
         return _Done()
 
     @torch.no_grad()
+    def all_gather_single(self, whole: Tensor, part: Tensor, options: Any) -> dist.Work:
+        for span, slots in self._board.show(part.reshape(-1)):
+            whole.view(self.size(), -1)[:, span] = slots
+        return _Done()
+
     def reduce_scatter_tensor_coalesced(
         self, parts: list[Tensor], wholes: list[Tensor], options: Any
     ) -> dist.Work:
         for part, whole in zip(parts, wholes, strict=True):
-            self.allreduce([total := whole.clone(memory_format=torch.contiguous_format)], options)
-            part.copy_(total.view(self.size(), *part.shape)[self.rank()])
+            self.reduce_scatter_single(part, whole, options)
+        return _Done()
+
+    @torch.no_grad()
+    def reduce_scatter_single(self, part: Tensor, whole: Tensor, options: Any) -> dist.Work:
+        if not self._suits(part) or options.reduceOp != dist.ReduceOp.SUM:
+            return self._gloo._reduce_scatter_base(part, whole, options)
+        size, most = self.size(), SLOT_BYTES // (self.size() * part.element_size())
+        blocks = whole.reshape(size, -1).split(most, dim=1)
+        for total, block in zip(part.view(-1).split(most), blocks, strict=True):
+            for _, slots in self._board.show(block.flatten()):
+                _add_up(slots.view(size, size, -1)[:, self.rank()], total)
         return _Done()
 
     @torch.no_grad()
@@ -167,7 +181,10 @@ class SharedMemoryGroup(dist.ProcessGroup):
                     target[start - row[own] : stop - row[own]] = slot[start - span.start : stop - span.start]
         return _Done()
 
-    all_to_all_single = alltoall_base  # its name from torch 2.13 on
+    # Torch 2.13 renamed these three, so each has both of its names.
+    all_to_all_single = alltoall_base
+    _allgather_base = all_gather_single
+    _reduce_scatter_base = reduce_scatter_single
 
 
 def _add_up(slots: Tensor, total: Tensor) -> None:

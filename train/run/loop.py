@@ -23,6 +23,7 @@ from .outcome import Outcome
 from .progress import Progress
 from .report import Report, header
 from .resolve import open_data
+from .stopping import StopVote
 
 
 def train(device: torch.device, config: Config) -> Outcome:
@@ -43,6 +44,7 @@ def train(device: torch.device, config: Config) -> Outcome:
         Report(config, device, step, first_rank) as report,
         _profiler(config, run.path / "profile") as mark_step,
     ):
+        vote = StopVote(request)
         report.say(header(config, engine.parameter_count))
         for line in _resume_notes(config, checkpoint, problems):
             report.say(line)
@@ -55,9 +57,10 @@ def train(device: torch.device, config: Config) -> Outcome:
             saver.check()
 
             is_last, val_loss = step == config.last_step, None
-            stop_signal = 0 if is_last else _largest(request.signal)
+            logs = is_last or _due(step, config.train.log_every)
+            stop_signal = 0 if is_last else vote.after_step(is_due=logs)
             saving = is_last or stop_signal or _due(step, config.checkpoint.every)
-            if is_last or _due(step, config.train.log_every):
+            if logs:
                 report.training(step, progress.measure(report))
             if is_last or _due(step, config.train.eval_every):
                 val_loss = feed.validate(engine, data)
@@ -92,14 +95,6 @@ def start_engine(config: Config, device: torch.device, checkpoint: Checkpoint | 
 
 def _due(step: int, every: int) -> bool:
     return every > 0 and step % every == 0
-
-
-def _largest(value: int) -> int:
-    """Agree on the host, so that no device is waited for."""
-    values = torch.zeros(dist.get_world_size(), dtype=torch.int32)
-    values[dist.get_rank()] = value
-    dist.all_reduce(values)
-    return int(values.max())
 
 
 def shared_damage(checkpoint: Checkpoint) -> list[str]:

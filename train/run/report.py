@@ -25,7 +25,7 @@ def describe_layout(config: Config) -> str:
     parallel, train = config.parallel, config.train
     extras = {
         "sequence parallel": parallel.sequence,
-        f"ZeRO-{parallel.zero}": parallel.zero,
+        f"ZeRO-{parallel.zero}": parallel.zero or parallel.data > 1,
         "recompute": train.recompute,
         "compiled": train.compile,
     }

@@ -2,7 +2,6 @@
 
 import copy
 import importlib.util
-import os
 from collections.abc import Collection
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -16,9 +15,10 @@ from megapos.optim.decay import weight_decay_groups
 
 from ..engine.model import construct
 from ..settings import costs, hardware
-from ..settings.config import Config, load_target
+from ..settings.config import Config, ParallelConfig, load_target
+from .planner import Planner
 
-MICRO_BATCH_TOKENS = {"cpu": 4096, "cuda": 16384}
+CPU_MICRO_BATCH_TOKENS = 4096
 # Operations for each CPU core or GPU in a run above which compiling saves more time than it takes.
 COMPILE_FLOPS = {"cpu": 1.5e14, "cuda": 3e16}
 # These settings shape the training of a loaded model, not the model.
@@ -41,18 +41,15 @@ def resolve(config: Config, stated: Collection[str] = (), launched: int = 0) -> 
             min(6e-3, 0.5 / config.model.hidden) / (10 if config.model.init_from else 1), 7
         )
     train, parallel = config.train, config.parallel
-    gpus = 0 if train.device == "cpu" else torch.cuda.device_count()
-    _resolve_layout(config, launched or gpus)
-    if launched and parallel.ranks != launched:
-        raise ValueError(
-            f"the launcher started {launched} ranks, but parallel.tensor={parallel.tensor} x parallel.data="
-            f"{parallel.data} x parallel.pipeline={parallel.pipeline} makes {parallel.ranks}; change either"
-        )
-    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if launched else parallel.ranks
-    train.device = hardware.choose_device(train.device, local_ranks)
-    resolve_batch(config)
+    check_stated_layout(config)
+    # A rank of an outside launcher may see only its own GPU.
+    train.device = hardware.choose_device(train.device, 1 if launched else parallel.ranks)
     if train.precision == "auto":
         train.precision = hardware.fast_precision(train.device)
+    if train.device == "cuda":
+        config = _plan_for_gpus(config, launched)
+    else:
+        _fill_cpu_layout(config, launched)
     _resolve_compile(config)
     return config
 
@@ -102,30 +99,52 @@ def _check_extras(config: Config) -> None:
         raise ValueError("log.wandb needs the wandb package; install megapos with its `wandb` extra")
 
 
-def _resolve_layout(config: Config, available: int) -> None:
-    """`available` counts the GPUs or the launched ranks. It is 0 on the CPU, which takes any number."""
-    parallel, model = config.parallel, config.model
-    if not parallel.tensor:
-        pairs = 2 * parallel.pipeline * (parallel.data or 1)
-        parallel.tensor = 2 if available % pairs == 0 and model.kv_heads % 2 == 0 else 1
-    parallel.data = parallel.data or max(1, available // (parallel.tensor * parallel.pipeline))
-    model.check_tensor_size(parallel.tensor)
+def check_stated_layout(config: Config) -> None:
+    """Refuse what is wrong whatever is chosen for the rest."""
+    parallel, model, train = config.parallel, config.model, config.train
+    model.check_tensor_size(parallel.tensor or 1)
     if parallel.pipeline > model.layers:
         raise ValueError(
             f"parallel.pipeline={parallel.pipeline} is more than model.layers={model.layers}; lower it"
         )
+    require_divisor("parallel.data", parallel.data or 1, "train.global_batch", train.global_batch)
+    share = train.global_batch // (parallel.data or 1)
+    require_divisor("train.micro_batch", train.micro_batch or 1, "train.global_batch / parallel.data", share)
 
 
-def resolve_batch(config: Config) -> None:
-    train, parallel = config.train, config.parallel
-    require_divisor("parallel.data", parallel.data, "train.global_batch", train.global_batch)
-    share = train.global_batch // parallel.data
+def _check_launched(parallel: ParallelConfig, launched: int) -> None:
+    if launched and parallel.ranks != launched:
+        raise ValueError(
+            f"the launcher started {launched} ranks, but parallel.tensor={parallel.tensor} x parallel.data="
+            f"{parallel.data} x parallel.pipeline={parallel.pipeline} makes {parallel.ranks}; change either"
+        )
+
+
+def _plan_for_gpus(config: Config, launched: int) -> Config:
+    """A launcher's ranks must all be used. Of this machine's GPUs, as many as possible are."""
+    parallel = config.parallel
+    if parallel.tensor and parallel.data:
+        parallel.pipeline = parallel.pipeline or 1
+        _check_launched(parallel, launched)
+    counts = range(launched, launched + 1) if launched else range(torch.cuda.device_count(), 0, -1)
+    return Planner(config, torch.cuda.get_device_properties(0).total_memory).choose(counts).config
+
+
+def _fill_cpu_layout(config: Config, launched: int) -> None:
+    """Without a launcher the CPU takes any number of ranks."""
+    parallel, model, train = config.parallel, config.model, config.train
+    parallel.pipeline, parallel.zero = parallel.pipeline or 1, parallel.zero or 0
+    parallel.sequence, train.recompute = bool(parallel.sequence), bool(train.recompute)
+    if not parallel.tensor:
+        parallel.tensor = 2 if launched % (2 * parallel.ranks) == 0 and model.kv_heads % 2 == 0 else 1
+    parallel.data = parallel.data or max(1, launched // parallel.ranks)
+    _check_launched(parallel, launched)
+    check_stated_layout(config)
     if not train.micro_batch:
-        most = MICRO_BATCH_TOKENS[train.device] // config.model.context
+        share, most = train.global_batch // parallel.data, CPU_MICRO_BATCH_TOKENS // model.context
         if parallel.pipeline > 1:  # a pipeline idles less the more micro-batches it has
             most = min(most, share // (4 * parallel.pipeline))
         train.micro_batch = max(size for size in divisors(share) if size <= max(most, 1))
-    require_divisor("train.micro_batch", train.micro_batch, "train.global_batch / parallel.data", share)
 
 
 def _resolve_compile(config: Config) -> None:
@@ -138,10 +157,7 @@ def _resolve_compile(config: Config) -> None:
     if train.compile == "auto":
         workers = hardware.core_count() if train.device == "cpu" else config.parallel.ranks
         flops = costs.token_flops(config) * config.step_tokens * train.steps / workers
-        # A compiled block holds on to its gathered weights until its backward pass, unless it is recomputed.
-        undoes_zero = config.parallel.zero == 3 and not train.recompute
-        pays = flops > COMPILE_FLOPS[train.device] and not undoes_zero
-        train.compile = pays and hardware.can_compile(train.device)
+        train.compile = flops > COMPILE_FLOPS[train.device] and hardware.can_compile(train.device)
 
 
 def open_data(config: Config) -> tuple[Tokenizer, Dataset]:

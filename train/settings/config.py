@@ -68,20 +68,27 @@ class OptimConfig:
 
 @dataclass
 class ParallelConfig:
+    """What is left at 0 or None is chosen: on GPUs by the planner, as the fastest layout that fits."""
+
     tensor: int = 0
-    """Ranks that split each layer. 0 means 2 where that fits, and otherwise 1."""
+    """Ranks that split each layer. On CPU, 0 means 2 where 2 divides the heads and the ranks."""
     data: int = 0
-    """Ranks that split each batch. 0 means all the remaining GPUs or launched ranks, or 1 on CPU."""
-    pipeline: int = 1
-    """Stages that split the sequence of layers."""
-    sequence: bool = False
+    """Ranks that split each batch. On CPU, 0 means the remaining launched ranks, or 1."""
+    pipeline: int = 0
+    """Stages that split the sequence of layers. On CPU, 0 means 1."""
+    sequence: bool | None = None
     """Between linear layers, split the tokens over the tensor ranks."""
-    zero: int = 0
+    zero: int | None = None
     """What the data ranks split: 0 nothing, 1 the optimizer, 2 the gradients too, 3 the weights too."""
 
     @property
+    def zero_stage(self) -> int:
+        return self.zero or 0
+
+    @property
     def ranks(self) -> int:
-        return self.tensor * self.data * self.pipeline
+        """What is still to be chosen counts as 1."""
+        return (self.tensor or 1) * (self.data or 1) * (self.pipeline or 1)
 
 
 @dataclass
@@ -93,17 +100,17 @@ class TrainConfig:
     global_batch: int = 24
     """Samples in a step, over all ranks."""
     micro_batch: int = 0
-    """Samples in one forward pass of a rank. 0 picks one. It never changes the result."""
+    """Samples in one forward pass of a rank. 0 picks one that fits. It never changes the result."""
     seed: int = 0
     """Decides the initial weights, the order of samples, the masks and the dropout."""
     device: str = "auto"
     """`auto`, `cpu` or `cuda`."""
     precision: str = "auto"
-    """`fp32`, `bf16`, `fp16`, or `auto` for bf16 where the hardware is fast at it. Weights stay fp32."""
+    """`fp32`, `bf16`, `fp16`, or `auto` for bf16 where the hardware is fast at it. Masters are fp32."""
     compile: bool | str = "auto"
     """Compile the blocks: true, false, or `auto` for runs long enough to repay it."""
-    recompute: bool = False
-    """Keep only each block's input, and run the block again in the backward pass."""
+    recompute: bool | None = None
+    """Keep only each block's input, and run it again in the backward pass. None leaves it to the planner."""
     log_every: int = 10
     """Steps between lines of metrics. Only then does the host wait for the device."""
     eval_every: int = 400
@@ -177,7 +184,7 @@ class Config:
         """Refuse values that are wrong whatever the model, the data and the machine."""
         self.data.check()
         for key, value in flatten(asdict(self)).items():
-            if key in _CHOICES and value not in _CHOICES[key]:
+            if key in _CHOICES and value is not None and value not in _CHOICES[key]:
                 choices = ", ".join(str(choice).lower() for choice in _CHOICES[key])
                 raise ValueError(f"{key}={value} is unknown; use one of {choices}")
             if type(value) in (int, float) and key.count(".") == 1 and not key.startswith("data."):
@@ -188,10 +195,10 @@ class Config:
                     raise ValueError(f"{key}={value} must be between 0 and 1")
         if len(self.optim.betas) != 2 or not all(0 <= beta < 1 for beta in self.optim.betas):
             raise ValueError(f"optim.betas={self.optim.betas} must be two numbers from 0 to below 1")
-        if self.parallel.pipeline > 1 and self.parallel.zero > 1:
+        if self.parallel.pipeline > 1 and self.parallel.zero == 3:
             raise ValueError(
-                f"parallel.zero={self.parallel.zero} cannot run with parallel.pipeline above 1: "
-                "DeepSpeed's pipeline keeps whole gradients between micro-batches; use parallel.zero=1"
+                "parallel.zero=3 cannot run with parallel.pipeline above 1, where a stage has several "
+                "micro-batches under way at once; use parallel.zero=1 or 2"
             )
 
 
@@ -204,7 +211,7 @@ _CHOICES: dict[str, tuple] = {
     "train.compile": ("auto", True, False),
 }
 _SHARES = {"optim.decay_share", "optim.floor", "optim.momentum"}
-_POSITIVE = {"parallel.pipeline", "launch.timeout", "optim.eps"} | {
+_POSITIVE = {"launch.timeout", "optim.eps"} | {
     f"train.{name}" for name in ("steps", "stop_at", "global_batch", "log_every", "max_skipped")
 }
 

@@ -1,6 +1,5 @@
 """What this machine has, and what it is fast at."""
 
-import ctypes
 import os
 import platform
 import resource
@@ -23,7 +22,6 @@ PEAK_TFLOPS = {
     "A100": 312,
     "L40S": 362,
 }
-M_MMAP_THRESHOLD, M_MMAP_MAX = -3, -4  # from glibc's malloc.h
 
 
 def choose_device(requested: str, ranks: int) -> str:
@@ -57,14 +55,6 @@ def can_compile(device: str) -> bool:
 
 def core_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def return_freed_memory() -> None:
-    """Make glibc give large tensors back to the kernel after all, which trades some speed for memory."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(M_MMAP_THRESHOLD, 2**21)
-        libc.mallopt(M_MMAP_MAX, 2**16)
 
 
 def peak_tflops(device: torch.device) -> float | None:

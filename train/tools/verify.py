@@ -87,13 +87,11 @@ def verify(config: Config) -> Verdict:
 def _run(config: Config, folder: Path) -> Trial:
     folder.mkdir()
     config = replace(config, run_dir=None)
-    options: dict[str, Any] = {"device": config.train.device, "timeout": config.launch.timeout}
+    options: dict[str, Any] = {"device": config.train.device, **vars(config.launch), "restarts": 0}
     return launch(_trial, (config, folder), ranks=config.parallel.ranks, **options)
 
 
 def _trial(device: torch.device, config: Config, folder: Path) -> Trial:
-    from ..engine.engine import EMBEDDING, HEAD
-    from ..engine.zero import storage
     from ..run.feed import training_batches
     from ..run.loop import start_engine
     from ..run.resolve import open_data
@@ -106,19 +104,23 @@ def _trial(device: torch.device, config: Config, folder: Path) -> Trial:
     _write(engine.full_tensors(), folder, "last")
 
     # Ranks that hold the same part of the same parameter must hold the same bits.
-    own = {}
-    for piece in engine.pieces:
-        name = EMBEDDING if piece.name == HEAD and config.model.tied else piece.name
-        part = piece.shard.rank, engine.grid.data.rank() if config.parallel.zero == 3 else 0
-        stored = piece.held if config.parallel.zero == 3 else storage(piece.parameter)
-        own[name, part] = xxhash.xxh3_64_hexdigest(stored.cpu().numpy().tobytes())
+    own: dict[tuple, str] = {}
+    for piece, parameter in engine.parameters.items():
+        name, part = piece.description.name, piece.description.shard.rank
+        own[name, part, piece.span] = _fingerprint(piece.in_kept(piece.bucket.master))
+        if config.parallel.zero != 3:
+            own[name, part, None] = _fingerprint(parameter)
     everyones: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(everyones, own)
     seen: dict[tuple, str] = {}
     drifted = [
         key[0] for held in everyones for key, bits in held.items() if seen.setdefault(key, bits) != bits
     ]
-    return Trial(outcomes, [piece.name for piece in engine.pieces], drifted)
+    return Trial(outcomes, [piece.description.name for piece in engine.parameters], drifted)
+
+
+def _fingerprint(tensor: Tensor) -> str:
+    return xxhash.xxh3_64_hexdigest(tensor.detach().flatten().cpu().view(torch.uint8).numpy().tobytes())
 
 
 def _write(tensors: Iterable[tuple[str, str, Tensor]], folder: Path, when: str) -> None:

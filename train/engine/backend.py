@@ -1,0 +1,113 @@
+"""All that megapos knows of DeepSpeed, and every use of its private attributes.
+
+DeepSpeed runs the micro-batches and the pipeline's schedule, and steps the optimizer. It is not shown the
+model's parameters, and is given no ZeRO stage, clipping or 16-bit mode; docs/engine.md has the reasons.
+"""
+
+import contextlib
+import io
+import itertools
+import logging
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import deepspeed
+import deepspeed.ops
+import torch
+from deepspeed.pipe import PipelineModule
+from deepspeed.runtime.pipe.topology import PipeModelDataParallelTopology
+from deepspeed.utils import logger
+from deepspeed.utils.timer import NoopTimer
+from torch import nn
+
+from megapos.parallel.grid import Grid
+
+from ..settings.config import Config
+
+
+def replace_private(owner: object, name: str, value: object) -> None:
+    """Setting an attribute that DeepSpeed no longer reads would fail in silence, so this checks for it."""
+    if not hasattr(owner, name):
+        raise ValueError(
+            f"DeepSpeed {deepspeed.__version__} has no attribute `{name}`, which megapos must set; "
+            "install the version that megapos asks for, with `pip install 'deepspeed>=0.20.4,<0.21'`"
+        )
+    setattr(owner, name, value)
+
+
+class Backend:
+    """Runs `stage`, a module that fetches its own batches, and steps `optimizer` after the last of them."""
+
+    def __init__(
+        self,
+        stage: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        config: Config,
+        grid: Grid,
+        device: torch.device,
+    ) -> None:
+        self._micro_batches, self._is_pipeline = config.micro_batches, grid.stage_count > 1
+        # The pipeline insists on inputs and labels, though each stage has its batches.
+        self._no_inputs = itertools.repeat((torch.empty(0, device=device),) * 2)
+        with _quietly():
+            self._engine = deepspeed.initialize(
+                model=_pipeline(stage, grid) if self._is_pipeline else stage,
+                optimizer=optimizer,
+                config=_settings(config),
+                mpu=None if self._is_pipeline else grid,
+                dist_init_required=False,
+            )[0]
+        replace_private(self._engine, "enable_backward_allreduce", False)
+        if self._is_pipeline:
+            replace_private(self._engine, "pipeline_enable_backward_allreduce", False)
+            # Both of these make the host wait in every step, for figures that nothing reads.
+            replace_private(self._engine, "timers", NoopTimer())
+            replace_private(self._engine, "_aggregate_total_loss", lambda: None)
+
+    def train_step(self) -> None:
+        if self._is_pipeline:
+            self._engine.train_batch(self._no_inputs)
+            return
+        for _ in range(self._micro_batches):
+            self._engine.backward(self._engine())
+            self._engine.step()
+
+    def evaluate(self, micro_batches: int) -> None:
+        self._engine.eval()
+        if self._is_pipeline:
+            self._engine.eval_batch(self._no_inputs, bcast_loss=False, num_micro_batches=micro_batches)
+        else:
+            for _ in range(micro_batches):
+                self._engine()
+        self._engine.train()
+
+
+def _pipeline(stage: nn.Module, grid: Grid) -> PipelineModule:
+    """The model is cut already, so DeepSpeed gets one layer for each stage."""
+    layers = [stage if index == grid.stage_index else nn.Identity() for index in range(grid.stage_count)]
+    topology = PipeModelDataParallelTopology(grid.stage_count, grid.tensor.size(), grid.data.size())
+    return PipelineModule(layers, topology=topology, partition_method="uniform")
+
+
+def _settings(config: Config) -> dict[str, Any]:
+    return {
+        "train_micro_batch_size_per_gpu": config.train.micro_batch,
+        "gradient_accumulation_steps": config.micro_batches,
+        "gradient_clipping": 0.0,
+        "timers": {"throughput": {"enabled": False}},  # it would wait for the device in every step
+        # With sequence parallelism the tensor ranks send different activations, so none may be split again.
+        "pipeline": {"pipe_partitioned": False, "grad_partitioned": False},
+    }
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    logger.setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
+    # None of its native operations is used. It would spend seconds probing for them, and on a CPU half a
+    # minute compiling one, or crash without a compiler. Even asking for this attribute would probe.
+    deepspeed.ops.__compatible_ops__ = {}
+    with contextlib.redirect_stdout(io.StringIO()):
+        deepspeed.init_distributed(dist_init_required=False)
+        yield

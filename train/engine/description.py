@@ -1,0 +1,110 @@
+"""Describes each parameter once. Buckets, optimizers, checkpoints and the planner all read this."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from megapos.layers.block import Block
+from megapos.models.transformer import Embeddings
+from megapos.optim.decay import weight_decay_groups
+from megapos.parallel.shard import GroupModule, Shard, parameter_shards
+
+from ..settings.config import Config
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Description:
+    """One parameter of the whole model.
+
+    Attributes:
+        names: a tied parameter has several. Checkpoints use the first.
+        dtype: the type in which the forward pass gets it.
+        block: the index of the one block that holds it, or None.
+        is_partial: it is replicated, and each tensor rank computes only a part of its gradient.
+    """
+
+    names: tuple[str, ...]
+    shard: Shard
+    dtype: torch.dtype
+    block: int | None
+    trains: bool
+    decays: bool
+    takes_muon: bool
+    is_token_table: bool
+    is_partial: bool
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+
+def describe(model: nn.Module, config: Config) -> dict[str, Description]:
+    """The description under each of a parameter's names. The model must not be cut into stages yet."""
+    modules, shards = list(model.modules()), parameter_shards(model)
+    layers = [module for module in modules if isinstance(module, GroupModule)]
+    names: dict[nn.Parameter, list[str]] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names.setdefault(parameter, []).append(name)
+
+    groups = weight_decay_groups(model, 1.0, exclude=config.optim.no_decay)
+    decayed = {parameter for group in groups if group["weight_decay"] for parameter in group["params"]}
+    in_blocks = {p for module in modules if isinstance(module, Block) for p in module.parameters()}
+    tables = {module.tokens.weight for module in modules if isinstance(module, Embeddings)}
+    partial = {parameter for layer in layers for parameter in layer.partial_parameters()}
+    narrow = _can_have_16_bits(layers)
+    prefixes = [f"{name}." for name in find_blocks(model)]
+
+    def only_block(aliases: list[str]) -> int | None:
+        holders = (i for i, prefix in enumerate(prefixes) if all(name.startswith(prefix) for name in aliases))
+        return next(holders, None)
+
+    found = {}
+    for parameter, aliases in names.items():
+        description = Description(
+            names=tuple(aliases),
+            shard=shards[parameter],
+            dtype=DTYPES[config.train.precision] if parameter in narrow else parameter.dtype,
+            block=only_block(aliases),
+            trains=parameter.requires_grad,
+            decays=parameter in decayed,
+            takes_muon=config.optim.name == "muon" and parameter in in_blocks and parameter.dim() == 2,
+            is_token_table=parameter in tables,
+            is_partial=parameter in partial,
+        )
+        found.update(dict.fromkeys(aliases, description))
+    return found
+
+
+def _can_have_16_bits(layers: list[GroupModule]) -> set[nn.Parameter]:
+    """The trained matrices of megapos's layers, which work with weights of any type.
+
+    Vectors are too small to matter. Another module might count on fp32, so it is left to autocast. A frozen
+    matrix has no master to keep it exact, and `max_norm` changes a table in place, which its master would miss.
+    """
+    matrices = {
+        parameter
+        for layer in layers
+        for name, parameter in layer.named_parameters(recurse=False)
+        if name in layer.shards and parameter.dim() > 1
+    }
+    renormalized = {layer.weight for layer in layers if getattr(layer, "max_norm", None) is not None}
+    return {p for p in matrices if p.requires_grad and p.dtype == torch.float32 and p not in renormalized}
+
+
+def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
+    """The members of the model's largest list of modules, by name. Lists inside it are opened too."""
+    lists = nn.ModuleList | nn.ModuleDict
+
+    def members(prefix: str, container: nn.Module) -> dict[str, nn.Module]:
+        found: dict[str, nn.Module] = {}
+        for key, child in container.named_children():
+            name = f"{prefix}.{key}" if prefix else key
+            found |= members(name, child) if isinstance(child, lists) else {name: child}
+        return found
+
+    containers = [pair for pair in model.named_modules() if isinstance(pair[1], lists | nn.Sequential)]
+    largest = max(containers, key=lambda pair: sum(p.numel() for p in pair[1].parameters()), default=None)
+    return {} if largest is None else members(*largest)
