@@ -128,6 +128,8 @@ class LaunchConfig:
     """Seconds without progress after which a rank counts as stalled."""
     restarts: int = 0
     """How many times a failed job starts again from its last checkpoint."""
+    shared_memory: bool = True
+    """CPU ranks that megapos starts on Linux talk through shared memory. False leaves it all to gloo."""
 
 
 @dataclass
