@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.train.faults import Faulty, planted
 from tests.train.runs import ROOT, assert_same_run, command, plain_loop, results, train, values
 
 BIN = Path(sys.executable).parent
@@ -32,8 +33,8 @@ def torchrun(port, *options):
 
 
 @pytest.fixture(autouse=True)
-def _loopback(monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+def _no_named_interface(monkeypatch):
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
 
 
 def test_two_nodes_agree_on_one_folder_though_one_starts_late(tmp_path, tiny):
@@ -60,6 +61,16 @@ def test_the_deepspeed_launcher(tmp_path, tiny):
     done = command(*tiny, "parallel.tensor=2", f"run_dir={tmp_path}", program=launcher)
     assert done.returncode == 0, done.stderr
     assert_same_run(results(tmp_path), plain_loop(tiny))
+
+
+def test_a_job_that_torchrun_restarts_equals_an_unbroken_one(tmp_path, tiny):
+    fault = planted(Faulty, fault="kill", rank=1, start=36, marker=tmp_path / "killed").split()
+    launcher = torchrun(free_port(), "--nproc-per-node=2", "--max-restarts=1")
+    run = tmp_path / "run"
+    done = command(*tiny, *fault, "checkpoint.every=1", f"run_dir={run}", program=launcher, cwd=ROOT)
+    assert done.returncode == 0, done.stderr
+    assert "Resuming from step" in done.stdout
+    assert_same_run(results(run), results(train(tmp_path / "unbroken", [*tiny, *fault])))
 
 
 def test_under_a_launcher_a_mistake_is_reported_once(tmp_path, tiny):

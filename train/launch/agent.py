@@ -34,8 +34,7 @@ from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCP
 
 from . import forks, rank
 from .liveness import StopRequest, watch_progress
-
-LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+from .network import ON_LOOPBACK
 
 
 @dataclass(frozen=True)
@@ -45,6 +44,7 @@ class _Job:
     ranks: int
     device: str
     timeout: float
+    shared_memory: bool
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,8 @@ def _run_rank(job: _Job, environment: dict[str, str], store_path: str, parent: C
     threading.Thread(target=die_with_parent, daemon=True).start()
     watch_progress(job.timeout, fail)
     try:
-        device = rank.join(job.device, job.timeout, dist.FileStore(store_path, job.ranks))
+        store = dist.FileStore(store_path, job.ranks)
+        device = rank.join(job.device, job.timeout, store, shared_memory=job.shared_memory)
         result = job.function(device, *job.arguments)
         dist.all_gather_object([None] * job.ranks, None)  # nobody hangs up on a rank that is still talking
         parent.send(_Report(time.time(), result))
@@ -103,8 +104,7 @@ class _Agent(SimpleElasticAgent):
             print(f"{self.failure}\nRestarting from the last checkpoint.", file=sys.stderr, flush=True)
         context, size = forks.context(self.job.device), str(self.job.ranks)
         store_path = str(Path(self.folder, f"store-{self._remaining_restarts}"))
-        shared = dict(os.environ, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
-        shared |= {"GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK}
+        shared = dict(os.environ, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size, **ON_LOOPBACK)
         self.processes, self.connections, self.reports = [], [], {}
         for index in range(self.job.ranks):
             ours, theirs = context.Pipe()
@@ -195,18 +195,19 @@ def launch(
     device: str,
     timeout: float = 1800.0,
     restarts: int = 0,
+    shared_memory: bool = True,
     stop: StopRequest | None = None,
 ) -> Any:
     """Call `function(device, *arguments)` on each of `ranks` joined ranks, and return rank 0's result.
 
     A failure raises `ChildProcessError`, after `restarts` new tries. A signal noted in `stop` is passed on
-    to the ranks as SIGUSR1. No rank outlives this call or this process.
+    to the ranks as SIGUSR1. No rank outlives this call or this process. With `shared_memory=False`, CPU
+    ranks use gloo alone.
     """
     logging.getLogger("torch.distributed.elastic").setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory(prefix="megapos-") as folder:
-        agent = _Agent(
-            _Job(function, arguments, ranks, device, timeout), restarts, folder, stop or StopRequest()
-        )
+        job = _Job(function, arguments, ranks, device, timeout, shared_memory)
+        agent = _Agent(job, restarts, folder, stop or StopRequest())
         result = agent.run()
     if result.is_failed():
         raise ChildProcessError(agent.failure)

@@ -2,40 +2,91 @@
 
 import os
 import sys
+import threading
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from ..settings import hardware
-from . import shared_memory
+from . import gpus, network, rendezvous
+from .shared_memory import register as register_shared_memory
 
 
-def join(device_type: str, timeout: float, store: dist.Store | None = None) -> torch.device:
+def join(
+    device_type: str, timeout: float, store: dist.Store | None = None, shared_memory: bool = True
+) -> torch.device:
     """Take a device and a share of the cores, and join the ranks that torchrun's variables describe.
 
-    Our own launcher passes a `store`. Only then are all ranks sure to see each other's memory.
+    Our own launcher passes a `store`. Only then are all ranks sure to see each other's memory, so only then
+    do CPU ranks use `shared_memory`. Without a store, joining ends within `timeout` seconds or fails.
     """
-    device = torch.device("cpu")
-    options: dict[str, Any] = {"backend": "gloo"}
-    if device_type == "cuda":
-        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-        torch.cuda.set_device(device)
-        options = {"backend": "cpu:gloo,cuda:nccl"}
-    elif store is not None and sys.platform == "linux":
-        options = {"backend": shared_memory.register()}
+    device = gpus.take() if device_type == "cuda" else torch.device("cpu")
     os.environ["DS_ACCELERATOR"] = device_type
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE", "1"))
     torch.set_num_threads(
         int(os.environ.get("OMP_NUM_THREADS") or max(1, hardware.core_count() // local_ranks))
     )
+    backend = "cpu:gloo,cuda:nccl" if device_type == "cuda" else "gloo"
+    if store is None:
+        _join_over_network(device, backend, timeout)
+    elif device_type == "cpu" and shared_memory and sys.platform == "linux":
+        _connect(register_shared_memory(), store, timeout)
+    else:
+        _connect(backend, store, timeout)
+    return device
+
+
+def _connect(backend: str, store: dist.Store, timeout: float) -> None:
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     dist.init_process_group(
-        store=store, rank=rank, world_size=size, timeout=timedelta(seconds=timeout), **options
+        backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=timeout)
     )
-    return device
+
+
+def _join_over_network(device: torch.device, backend: str, timeout: float) -> None:
+    """Meet the ranks of an outside launcher, check their GPUs, choose an interface, and connect."""
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    master = rendezvous.Master.from_environment()
+    advice = (
+        "the nodes must reach each other on any port, so check the firewall, or name on every node "
+        "an interface that reaches the others in GLOO_SOCKET_IFNAME"
+    )
+    stuck = f"rank {rank} could not connect to the others in launch.timeout={timeout:g} s, with {master}"
+    # gloo waits several times its timeout for a peer that has failed. The extra seconds let the meeting,
+    # which knows who is missing, speak first.
+    with _time_limit(timeout + 2, f"{stuck}; {advice}"):
+        store, members = rendezvous.meet(master, rank, size, gpus.identity(device), timeout)
+        gpus.check_one_each(members)
+        if not os.environ.get("GLOO_SOCKET_IFNAME"):
+            settings = network.interface_settings([member.address for member in members], rank)
+            os.environ.update({name: value for name, value in settings.items() if not os.environ.get(name)})
+        try:
+            _connect(backend, store, timeout)
+        except RuntimeError as error:
+            interface, reason = os.environ["GLOO_SOCKET_IFNAME"], str(error).partition("\n")[0]
+            raise ConnectionError(
+                f"rank {rank} could not connect to the others over {interface}; {advice}\n{reason}"
+            ) from error
+
+
+@contextmanager
+def _time_limit(seconds: float, message: str) -> Iterator[None]:
+    """End the process if the block takes longer. An exception could not interrupt a wait inside torch."""
+
+    def give_up() -> None:
+        print(f"error: {message}", file=sys.stderr)
+        leave(1)
+
+    timer = threading.Timer(seconds, give_up)
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 def describe_failure(error: BaseException) -> str:

@@ -42,7 +42,8 @@ def join_job(config: Config, stated: Collection[str] = (), command: Sequence[str
         print(f"error: rank {index} failed: {error}", file=sys.stderr)
         rank.leave(1)
 
-    device_type = hardware.choose_device(config.train.device, int(os.environ["LOCAL_RANK"]) + 1)
+    # A rank may see its own GPU alone. That there is one for each rank is checked as they join.
+    device_type = hardware.choose_device(config.train.device, ranks=1)
     device = rank.join(device_type, config.launch.timeout)
     with ExitStack() as stack:
         shared: list[Any] = [None]
