@@ -53,6 +53,7 @@ class Record:
     strays: set = field(default_factory=set)
     first_use: dict = field(default_factory=dict)
     peak: int = 0
+    peak_at: str = ""
 
 
 def tensors_in(value):
@@ -188,7 +189,8 @@ class Recorder(TorchDispatchMode):
     def _count(self, key, size):
         self._held += size - self._sizes.get(key, 0)
         self._sizes[key] = size
-        self.record.peak = max(self.record.peak, self._held)
+        if self._held > self.record.peak:
+            self.record.peak, self.record.peak_at = self._held, caller()
 
     def _forget(self, key):
         self._held -= self._sizes.pop(key)

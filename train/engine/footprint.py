@@ -258,6 +258,8 @@ def _kept_of_a_token(config: Config, width: int) -> float:
     model, parallel = config.model, config.parallel
     # Each branch keeps its norm's fp32 input, its first linear layer's input, and a dropout mask.
     on_stream = 2 * model.hidden * (FP32 + width + bool(model.dropout))
+    if model.norm == "rms" and config.train.device == "cuda":  # as torch does where it has no fused kernel
+        on_stream += 2 * model.hidden * FP32
     queries, keys, mlp = _widths(model)
     changed = queries + keys if model.position == "rotary" or model.qk_norm else 0
     inner = 2 * queries + 2 * keys + changed + 2 * mlp
