@@ -17,6 +17,7 @@ from torch import Tensor
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
+MANIFEST_TYPES = {"step": int, "config": dict, "data": dict, "files": dict}
 
 
 class DamagedError(ValueError):
@@ -66,15 +67,26 @@ class Checkpoint:
         path = folder / MANIFEST
         try:
             manifest = json.loads(path.read_bytes())
-        except (FileNotFoundError, ValueError) as error:
+        except (
+            FileNotFoundError,
+            NotADirectoryError,
+            IsADirectoryError,
+            ValueError,
+            RecursionError,
+        ) as error:
             raise DamagedError(f"{path} is missing or is not JSON") from error
         if not isinstance(manifest, dict) or manifest.get("checksum") != manifest_checksum(manifest):
             raise DamagedError(f"{path} does not match its checksum")
-        if manifest["format_version"] > FORMAT_VERSION:
+        if type(version := manifest.get("format_version")) is not int or version < 1:
+            raise DamagedError(f"{path} has no valid format_version")
+        if version > FORMAT_VERSION:
             raise ValueError(
-                f"{folder} has format version {manifest['format_version']}, and this megapos reads up to "
+                f"{folder} has format version {version}, and this megapos reads up to "
                 f"{FORMAT_VERSION}; upgrade megapos"
             )
+        for key, kind in MANIFEST_TYPES.items():
+            if type(manifest.get(key)) is not kind:
+                raise DamagedError(f"{path} has no valid {key}")
         if any(Path(name).name != name for name in manifest["files"]):
             raise DamagedError(f"{path} names a file outside its folder")
         return cls(folder, manifest)

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from megapos import BERT, GPT, Architecture, full_state_dict, load_pretrained
 from megapos.data.tokenizer import load_tokenizer
-from megapos.models.huggingface import writer
+from megapos.models.huggingface import files
 from megapos.models.huggingface.writer import export
 from megapos.models.pretrained import open_source
 
@@ -306,7 +306,7 @@ def test_a_failed_export_leaves_nothing(tmp_path, monkeypatch):
     def disk_full(*_):
         raise OSError("no space left")
 
-    monkeypatch.setattr(writer, "save_file", disk_full)
+    monkeypatch.setattr(files, "save_file", disk_full)
     with pytest.raises(OSError, match="no space left"):
         export(TINY, GPT(TINY).state_dict(), tmp_path / "out")
     assert not any(tmp_path.iterdir())

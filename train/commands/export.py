@@ -2,7 +2,7 @@
 
 import argparse
 
-from ..tools.inference import DTYPES
+from ..tools.inference import DTYPES, choose_tokenizer
 
 
 def main(argv: list[str]) -> None:
@@ -13,11 +13,11 @@ def main(argv: list[str]) -> None:
     add("run", metavar="RUN", help="a run folder (its newest good checkpoint), or one checkpoint")
     add("out", metavar="OUT", help="a new or empty folder")
     add("--precision", choices=DTYPES, help="of the written weights (default: as they are stored)")
+    add("--tokenizer", metavar="NAME", help="bytes, a hub name or a folder (default: the model's own)")
     args = parser.parse_args(argv)
 
     import torch
 
-    from megapos.data.tokenizer import load_tokenizer
     from megapos.models.huggingface.writer import export
     from megapos.models.pretrained import open_source
 
@@ -26,8 +26,17 @@ def main(argv: list[str]) -> None:
         raise ValueError(
             f"model._target_={source.own_class} has no counterpart in transformers; GPT and BERT do"
         )
-    tokenizer = load_tokenizer(source.tokenizer) if source.tokenizer else None
+    # A Hugging Face model's tokenizer goes with its other files, unchanged.
+    own_tokenizer = source.tokenizer and source.run_config
+    tokenizer = choose_tokenizer(source, args) if args.tokenizer or own_tokenizer else None
     dtype = getattr(torch, DTYPES[args.precision]) if args.precision else None
-    family = export(source.architecture, source.tensors(), args.out, tokenizer=tokenizer, dtype=dtype)
-    missing = "" if tokenizer else "; it has no tokenizer, since none was found with the weights"
+    family = export(
+        source.architecture,
+        source.tensors(),
+        args.out,
+        tokenizer=tokenizer,
+        dtype=dtype,
+        origin=source.origin,
+    )
+    missing = "" if tokenizer or source.tokenizer else "; no tokenizer is known, so name one with --tokenizer"
     print(f"wrote {source.name} to {args.out} as a {family.model_class}{missing}")

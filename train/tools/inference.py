@@ -37,8 +37,11 @@ def choose_tokenizer(source: Source, args: argparse.Namespace) -> Tokenizer:
     from megapos.data.tokenizer import load_tokenizer
 
     if not (name := args.tokenizer or source.tokenizer):
-        raise ValueError(f"{args.source} has no tokenizer.json; name a tokenizer with --tokenizer")
-    return load_tokenizer(name)
+        raise ValueError(f"the tokenizer of {source.name} is not known; name a tokenizer with --tokenizer")
+    stated_end = source.run_config.get("data", {}).get("end_of_text") if args.tokenizer else None
+    tokenizer = load_tokenizer(name, stated_end)
+    source.check_tokenizer(tokenizer)
+    return tokenizer
 
 
 def run_model(job: Callable, source: Source, args: argparse.Namespace, *arguments: Any) -> Any:

@@ -1,6 +1,16 @@
-"""The weight files of a model, in a folder or on the hub. No pickle and no code is ever fetched."""
+"""Finding and writing the files of a model. No pickle and no code is ever fetched."""
 
+import json
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
 
 from megapos.hub import Repository
 
@@ -30,3 +40,29 @@ def weight_files(repository: Repository) -> list[Path]:
             raise ValueError(f"{INDEX} lists {name}, which is not a file beside it; copy the model again")
         paths.append(path)
     return paths
+
+
+@contextmanager
+def whole_folder(folder: Path) -> Iterator[Path]:
+    """A draft to write into, which becomes `folder` once all of it is on the disk."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{folder.name}.", dir=folder.parent) as scratch:
+        draft = Path(scratch, "draft")
+        draft.mkdir()
+        yield draft
+        for path in filter(Path.is_file, draft.rglob("*")):
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
+        draft.rename(folder)
+
+
+def write_object(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n", "utf-8")
+
+
+def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> None:
+    try:
+        save_file(tensors, path, metadata)
+    except SafetensorError as error:
+        raise OSError(f"could not write {path.name}: {error}") from None
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors lets only the owner read

@@ -6,21 +6,24 @@ That folder holds the model's files as they were, with two of ours: `RECORD` and
 
 import json
 import logging
-import os
 import shutil
-import tempfile
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import save_file
 from torch import Tensor
 
 from megapos.checkpoint import open_tensors
 from megapos.hub import Repository
 from megapos.models.huggingface.family import Config
-from megapos.models.huggingface.files import CONFIG, GENERATION_CONFIG
+from megapos.models.huggingface.files import (
+    CONFIG,
+    GENERATION_CONFIG,
+    whole_folder,
+    write_object,
+    write_tensors,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -77,20 +80,12 @@ class Origin:
 
     def store(self, folder: Path) -> None:
         """Write a new `folder`, whole or not at all."""
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=f".{folder.name}.", dir=folder.parent) as scratch:
-            draft = Path(scratch, "draft")
-            draft.mkdir()
+        with whole_folder(folder) as draft:
             self.copy_files(draft, tokenizer=False)
             record = {"name": self.name, "revision": self.revision, "untrained": self.untrained}
-            (draft / RECORD).write_text(json.dumps(record | {"spare": list(self.spare)}, indent=1), "utf-8")
+            write_object(draft / RECORD, record | {"spare": list(self.spare)})
             if self.spare:
-                save_file(self.spare_tensors(), draft / SPARE_WEIGHTS)
-                shutil.copymode(draft / RECORD, draft / SPARE_WEIGHTS)  # safetensors lets only the owner read
-            for path in filter(Path.is_file, draft.rglob("*")):
-                with path.open("rb") as file:
-                    os.fsync(file.fileno())
-            draft.rename(folder)
+                write_tensors(draft / SPARE_WEIGHTS, self.spare_tensors())
 
     def spare_tensors(self) -> dict[str, Tensor]:
         stored = open_tensors({path for path, _ in self.spare.values()})

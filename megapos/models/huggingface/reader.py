@@ -75,7 +75,7 @@ class Weights:
         tensors: dict[str, Tensor | Stacked] = {}
         for name, shard in self._shards.items():
             if name in self.fresh:
-                tensors[name] = untrained_tensor(name, shard.shape, self._shape.init_std)
+                tensors[name] = untrained_tensor(name, shard.shape)
                 continue
             parts = [stored[theirs] for theirs in self._family.their_names(name)]
             if len(parts) > 1:
@@ -124,8 +124,9 @@ def _claim(stored: dict[str, Tensor], shapes: dict[str, tuple[int, ...]]) -> Non
             raise ValueError(f"{name} is quantized to {tensor.dtype}; use the unquantized weights")
 
 
-def untrained_tensor(name: str, shape: tuple[int, ...], std: float) -> Tensor:
+def untrained_tensor(name: str, shape: tuple[int, ...]) -> Tensor:
     """An untrained bias, norm weight or matrix, which depends on its name alone."""
     if len(shape) == 1:
         return torch.full(shape, 0.0 if name.endswith(".bias") else 1.0, device="cpu")
-    return std * torch.randn(shape, generator=torch.Generator().manual_seed(derive_seed(name)), device="cpu")
+    generator = torch.Generator().manual_seed(derive_seed(name))
+    return Architecture.init_std * torch.randn(shape, generator=generator, device="cpu")
