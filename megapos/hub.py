@@ -6,11 +6,17 @@ repository is opened, and every file comes from that commit. When the hub cannot
 """
 
 import json
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+logger = logging.getLogger(__name__)
+
+# Results depend on no other kind of file. A cache that was filled for use offline often lacks the others.
+NEEDED = (".json", ".jinja", ".safetensors")
 
 
 @dataclass(frozen=True)
@@ -46,7 +52,10 @@ class Repository:
         return sorted(path.name for path in Path(self.name).iterdir() if path.is_dir())
 
     def find(self, file: str) -> Path | None:
-        """Where a file is on this machine, downloaded if need be. None if the repository has no such file."""
+        """Where a file is on this machine, downloaded if need be.
+
+        None if the repository has no such file, or if it cannot be had and is of no `NEEDED` kind.
+        """
         if ".." in file.split("/") or file not in self.files(file.rpartition("/")[0]):
             return None
         if not self.revision:
@@ -55,8 +64,14 @@ class Repository:
             return path
         from huggingface_hub import hf_hub_download
 
-        with _explained(self.name, f"its {file}"):
-            return Path(hf_hub_download(self.name, file, revision=self.revision))
+        try:
+            with _explained(self.name, f"its {file}"):
+                return Path(hf_hub_download(self.name, file, revision=self.revision))
+        except ValueError as error:
+            if file.endswith(NEEDED):
+                raise
+            logger.warning("going on without the %s of %s: %s", file, self.name, error)
+            return None
 
     def read_object(self, file: str) -> dict[str, Any] | None:
         """The JSON object in a file, or None if the repository has no such file."""
@@ -84,9 +99,11 @@ def open_repository(name: str | Path) -> Repository:
     repository, _, revision = str(name).partition("@")
     # This call resolves the revision, and caches the commit and its list of files for use offline.
     with _explained(repository, "it"), disable_progress_bars():
-        snapshot = Path(
-            snapshot_download(repository, revision=revision or None, allow_patterns="*config.json")
-        )
+        configs = ["config.json", "tokenizer_config.json"]
+        try:
+            snapshot = Path(snapshot_download(repository, revision=revision or None, allow_patterns=configs))
+        except errors.IncompleteSnapshotError as error:  # `find` reports a missing file, if it is needed
+            snapshot = Path(error.snapshot_path)
     try:
         listing = [file.path for file in get_cached_repo_tree(repository, revision=snapshot.name)]
     except errors.CachedRepoTreeNotFoundError:  # offline, with a cache that was filled file by file

@@ -1,14 +1,14 @@
 """`megapos.hub`, against a hub on this machine."""
 
 import pytest
-from huggingface_hub import hf_hub_download
+from huggingface_hub import hf_hub_download, snapshot_download
 
 from megapos.hub import open_repository
 from tests.mock_hub import go_offline, serving
 
 NAME = "owner/model"
-OLD = {"config.json": b'{"age": "old"}', "weights": b"old", "templates/tools.jinja": b"tools"}
-NEW = {"config.json": b'{"age": "new"}', "weights": b"new"}
+OLD = {"config.json": b'{"age": "old"}', "model.safetensors": b"old", "templates/tools.jinja": b"tools"}
+NEW = {"config.json": b'{"age": "new"}', "model.safetensors": b"new"}
 
 
 @pytest.fixture
@@ -18,7 +18,7 @@ def hub(monkeypatch, tmp_path):
 
 
 def content(repository):
-    return repository.read_object("config.json")["age"], repository.find("weights").read_text()
+    return repository.read_object("config.json")["age"], repository.find("model.safetensors").read_text()
 
 
 def test_every_file_is_of_the_commit_that_was_opened(hub):
@@ -65,8 +65,18 @@ def test_offline_a_file_that_is_not_cached_is_not_taken_for_absent(hub, monkeypa
     hub.push(NAME, OLD)
     open_repository(NAME)
     go_offline(monkeypatch)
-    with pytest.raises(ValueError, match="HF_HUB_OFFLINE is set, and the cache lacks its weights"):
-        open_repository(NAME).find("weights")
+    with pytest.raises(ValueError, match=r"OFFLINE is set, and the cache lacks its model\.safetensors"):
+        open_repository(NAME).find("model.safetensors")
+
+
+def test_offline_a_cache_needs_only_the_files_that_results_depend_on(hub, monkeypatch):
+    hub.push(NAME, OLD | {"merges.txt": b"", "onnx/config.json": b"{}", "tokenizer_config.json": b"{}"})
+    snapshot_download(NAME, allow_patterns=["config.json", "*.safetensors"])
+    go_offline(monkeypatch)
+    repository = open_repository(NAME)
+    assert (content(repository), repository.find("merges.txt")) == (("old", "old"), None)
+    with pytest.raises(ValueError, match=r"the cache lacks its tokenizer_config\.json"):
+        repository.find("tokenizer_config.json")
 
 
 @pytest.mark.parametrize(
@@ -93,7 +103,7 @@ def test_a_folder_reads_as_the_hub_does(hub, tmp_path):
         (folder / file).write_bytes(data)
     hub.push(NAME, folder)
     for repository in open_repository(folder), open_repository(NAME):
-        assert repository.files() == ["config.json", "weights"]
+        assert repository.files() == ["config.json", "model.safetensors"]
         assert repository.files("templates") == ["templates/tools.jinja"]
         assert content(open_repository(repository.pinned_name)) == ("old", "old")
         assert [repository.find(file) for file in ("absent", "templates", "../cache")] == [None] * 3

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -156,11 +155,6 @@ def fill_masks(
     return [list(zip(*row, strict=True)) for row in zip(guesses.tolist(), chances.tolist(), strict=True)]
 
 
-def encode_prompt(tokenizer: Tokenizer, text: str) -> list[int]:
-    """The ids that transformers would give: `[MASK]` is a token, and `<s>` or `[CLS]` is added if usual."""
-    return _backend(tokenizer).encode(text).ids
-
-
 def stream_text(tokenizer: Tokenizer, prompt_ids: Sequence[int], new_ids: Iterable[int]) -> Iterator[str]:
     """The text that `new_ids` add to a prompt, as they come. A character is held back until it is whole.
 
@@ -168,20 +162,7 @@ def stream_text(tokenizer: Tokenizer, prompt_ids: Sequence[int], new_ids: Iterab
     >>> list(stream_text(load_tokenizer("bytes"), [110], [195, 169, 33]))
     ['é', '!']
     """
-    from tokenizers.decoders import DecodeStream
-
-    backend = _backend(tokenizer)
-    stream = DecodeStream(list(prompt_ids), skip_special_tokens=False)
-    return filter(None, (stream.step(backend, token) for token in new_ids))
-
-
-def _backend(tokenizer: Tokenizer) -> Any:
-    import tokenizers
-
-    backend = tokenizers.Tokenizer.from_str(tokenizer.definition)
-    backend.no_truncation()
-    backend.no_padding()
-    return backend
+    return tokenizer.decode_stream(prompt_ids, new_ids)
 
 
 def _one_sequence(model: Transformer, ids: Sequence[int] | Tensor) -> list[int]:

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load, load_file, save, save_file
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.testing import assert_close
@@ -52,6 +52,8 @@ TREATMENTS = {
     "as it is": lambda state: state,
     "deepcopy": copy.deepcopy,
     "copied by hand": lambda state: {name: tensor.detach().cpu().clone() for name, tensor in state.items()},
+    "averaged": lambda state: {name: (tensor + tensor) / 2 for name, tensor in state.items()},
+    "through safetensors": lambda state: load(save({name: tensor.clone() for name, tensor in state.items()})),
 }
 
 
@@ -59,7 +61,7 @@ TREATMENTS = {
 @on_ranks(2)
 def test_a_saved_state_dict_loads_on_its_own_rank_alone(group, treatment):
     model, files = model_of(group, 0), [None, None]
-    assert list(model.state_dict()) == list(Model(None).state_dict())
+    assert [key for key in model.state_dict() if "_extra" not in key] == list(Model(None).state_dict())
     dist.all_gather_object(files, pickled(TREATMENTS[treatment](model.state_dict())))
     assert b"LocalShard" not in files[0]
     for assign in (False, True):
@@ -69,6 +71,13 @@ def test_a_saved_state_dict_loads_on_its_own_rank_alone(group, treatment):
     other = 1 - group.rank()
     with pytest.raises(ValueError, match=f"tokens.weight is the shard of rank {other} of 2"):
         again.load_state_dict(torch.load(io.BytesIO(files[other])))
+
+
+@on_ranks(2)
+def test_a_ranks_file_that_has_no_mark_still_loads(group):
+    model, again = model_of(group, 0), model_of(group, 1)
+    again.load_state_dict(dict(model.named_parameters(remove_duplicate=False)))
+    assert_close(full_state_dict(again), full_state_dict(model), atol=0, rtol=0)
 
 
 @on_ranks(2)

@@ -7,7 +7,7 @@ import transformers
 
 from megapos import BERT, GPT, Architecture, generate, load_pretrained
 from megapos.data.tokenizer import load_tokenizer
-from megapos.models.generation import encode_prompt, fill_masks, stream_text
+from megapos.models.generation import fill_masks, stream_text
 from tests.models.test_huggingface import MODERN, saved
 
 
@@ -164,4 +164,4 @@ def test_a_prompt_may_spell_special_tokens(tmp_path):
     tokenizer = load_tokenizer("bytes")
     tokenizer.save(tmp_path)
     expected = transformers.AutoTokenizer.from_pretrained(tmp_path)("a[MASK]").input_ids
-    assert encode_prompt(tokenizer, "a[MASK]") == expected == [97, 257]
+    assert tokenizer.encode_prompt("a[MASK]") == expected == [97, 257]

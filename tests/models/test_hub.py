@@ -8,7 +8,7 @@ import transformers
 
 from megapos import generate, load_pretrained
 from megapos.data.tokenizer import load_tokenizer
-from megapos.models.generation import encode_prompt, stream_text
+from megapos.models.generation import stream_text
 from megapos.models.pretrained import open_source
 from tests.models.test_huggingface import auto_class
 
@@ -50,7 +50,7 @@ def test_greedy_text_equals_transformers(name):
     )
     source = open_source(name)
     tokenizer = load_tokenizer(source.tokenizer)
-    prompt = encode_prompt(tokenizer, TEXTS[1])
+    prompt = tokenizer.encode_prompt(TEXTS[1])
     tokens = list(generate(load_pretrained(source), prompt, 12, temperature=0))
     assert prompt + tokens == expected[0].tolist()
     whole_characters = their_tokenizer.decode(expected[0]).removesuffix(" \N{REPLACEMENT CHARACTER}")

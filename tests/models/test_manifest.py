@@ -10,6 +10,7 @@ import torch
 
 from megapos.checkpoint import MANIFEST, Checkpoint, manifest_checksum
 from megapos.models.pretrained import open_source
+from tests.mock_hub import go_offline
 from tests.mutations import mutate_bytes, mutate_object
 
 RELEASED = Path(__file__).parents[1] / "train/version_1/run/checkpoints/step_2"
@@ -33,7 +34,10 @@ def test_a_damaged_manifest_is_refused_unless_it_still_means_the_same(folder):
     assert 400 < refused < 500
 
 
-def test_an_edited_manifest_with_a_new_checksum_gives_a_clear_error_or_the_stored_weights(folder):
+def test_an_edited_manifest_with_a_new_checksum_gives_a_clear_error_or_the_stored_weights(
+    folder, monkeypatch
+):
+    go_offline(monkeypatch)
     generator, opened = random.Random(0), 0
     expected = {name: tensor[...] for name, tensor in open_source(RELEASED).tensors().items()}
     for _ in range(500):

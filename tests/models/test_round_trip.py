@@ -32,7 +32,9 @@ BESIDE = {
     "chat_template.jinja": "{{ messages }}",
     "additional_chat_templates/tools.jinja": "{{ tools }}",
     "special_tokens_map.json": "{}",
+    "generation_config_for_summaries.json": "{}",
     "README.md": "a card",
+    "Notice.txt": "a notice",
     "LICENSE": "a licence",
     "modules.json": "[]",
     "1_Pooling/config.json": "{}",
@@ -128,7 +130,8 @@ def test_what_training_changed_is_written(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("value", "way_out"), [(float("nan"), "before it diverged"), (1e6, "--precision fp32")]
+    ("value", "way_out"),
+    [(float("nan"), "before it diverged"), (1e30, "before it diverged"), (1e6, "--precision fp32")],
 )
 def test_weights_that_are_not_finite_are_not_exported(tmp_path, value, way_out):
     state = GPT(TINY).state_dict()

@@ -3,8 +3,10 @@
 import json
 import math
 import shutil
+import struct
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -132,6 +134,111 @@ def test_a_damaged_checkpoint_is_passed_over_in_a_run_and_refused_by_itself(gpt_
         open_source(run / "checkpoints/step_4")
 
 
+def edit_manifest(checkpoint, change):
+    manifest = json.loads((checkpoint / MANIFEST).read_text())
+    change(manifest)
+    (checkpoint / MANIFEST).write_text(json.dumps(manifest | {"checksum": manifest_checksum(manifest)}))
+
+
+def save_other_tokenizer(folder):
+    """The 258 tokens of `bytes`, with the ids of two letters swapped."""
+    load_tokenizer("bytes").save(folder)
+    definition = json.loads((folder / "tokenizer.json").read_text())
+    definition["model"]["vocab"] |= {"e": ord("t"), "t": ord("e")}
+    (folder / "tokenizer.json").write_text(json.dumps(definition))
+    return folder
+
+
+def test_a_copied_checkpoint_is_not_given_the_tokenizer_that_lies_near_it(command, gpt_run, tmp_path):
+    copy = shutil.copytree(gpt_run / "checkpoints/step_4", tmp_path / "checkpoints/step_4")
+    other = save_other_tokenizer(tmp_path / "tokenizer")
+    loss = json.loads(command("eval", copy, "--json"))["loss"]
+    assert loss == pytest.approx(runs.values(gpt_run, "val_loss")[-1], abs=1e-5)
+    command("export", copy, tmp_path / "out")
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out")("te").input_ids == list(b"te")
+    for arguments in (["eval", copy], ["generate", copy], ["export", copy, tmp_path / "other"]):
+        with pytest.raises(SystemExit, match="was not trained with the tokenizer"):
+            command(*arguments, "--tokenizer", other)
+
+
+@pytest.mark.parametrize("change", ["in the middle", "longer"])
+def test_eval_of_a_run_notices_that_its_corpus_has_changed(command, gpt_run, corpus, change):
+    before = command("eval", gpt_run)
+    try:
+        corpus.write_text(TEXT[:1000] + "X" + TEXT[1001:] if change == "in the middle" else TEXT * 2, "utf-8")
+        with pytest.raises(SystemExit, match=r"has changed.*corpus\.txt"):
+            command("eval", gpt_run)
+        assert command("eval", gpt_run, corpus).startswith("loss")
+    finally:
+        corpus.write_text(TEXT, "utf-8")
+    assert command("eval", gpt_run) == before
+
+
+def test_eval_reads_a_file_as_its_options_say(command, gpt_run, tmp_path):
+    (tmp_path / "a.txt").write_text("a<|endoftext|>b")
+    (tmp_path / "a.data").write_text("id,body\n1,a<|endoftext|>b\n")
+    (tmp_path / "a.bin").write_bytes(struct.pack("<4I", 97, 256, 98, 256))
+    expected = command("eval", gpt_run, tmp_path / "a.txt")
+    assert "(3 tokens)" in expected
+    assert command("eval", gpt_run, tmp_path / "a.data", "--format", "csv", "--text-key", "body") == expected
+    assert command("eval", gpt_run, tmp_path / "a.bin", "--token-dtype", "uint32") == expected
+    assert "(15 tokens)" in command("eval", gpt_run, tmp_path / "a.txt", "--special-tokens", "text")
+    with pytest.raises(SystemExit, match="body would go unused"):
+        command("eval", gpt_run, tmp_path / "a.txt", "--text-key", "body")
+
+
+@pytest.fixture(params=["version 1", "today"])
+def run_on_bare_tokens(request, tmp_path, monkeypatch):
+    """A run on a token file that records no tokenizer, and its last validation loss."""
+    monkeypatch.chdir(shutil.copytree(runs.ROOT / "tests/models/version_1", tmp_path / "work"))
+    run = Path("run")
+    if request.param == "today":
+        model = "model.vocab_size=300", "model.layers=1", "model.context=16", "parallel.tensor=1"
+        run = train(Path("new"), Path("tokens.bin"), *model, "train.steps=1", "train.global_batch=2")
+    return run, open_source(run).checkpoint.manifest["val_loss"]
+
+
+def test_token_files_with_no_known_tokenizer_are_not_taken_for_bytes(command, run_on_bare_tokens, corpus):
+    run, loss = run_on_bare_tokens
+    result = json.loads(command("eval", run, "--json"))
+    assert (result["loss"], "bits_per_byte" in result) == (pytest.approx(loss, abs=1e-5), False)
+    assert "name one with --tokenizer" in command("export", run, "out")
+    assert sorted(path.name for path in Path("out").iterdir()) == ["config.json", "model.safetensors"]
+    assert "bits" not in command("eval", "out", "tokens.bin")
+    for arguments in (["eval", run, corpus], ["generate", run]):
+        with pytest.raises(SystemExit, match="name a tokenizer with --tokenizer"):
+            command(*arguments)
+    assert "bits a byte" in command("eval", run, "--tokenizer", "bytes")
+    Path("tokens.bin").unlink()
+    assert open_source(run).tokenizer is None
+
+
+def test_a_bert_that_had_no_tokenizer_takes_only_one_whose_mask_is_its_last_id(bert_run, tmp_path):
+    copy = shutil.copytree(bert_run / "checkpoints/step_2", tmp_path / "step_2")
+    edit_manifest(copy, lambda manifest: manifest["data"].update(tokenizer=None))
+    tokenizer = load_tokenizer("bytes")
+    open_source(copy).check_tokenizer(tokenizer)
+    tokenizer.mask_id = 103
+    with pytest.raises(ValueError, match="its last id, 257, is its mask"):
+        open_source(copy).check_tokenizer(tokenizer)
+
+
+def test_a_checkpoint_that_diverged_with_finite_weights_is_not_exported(command, gpt_run, tmp_path):
+    copy = shutil.copytree(gpt_run / "checkpoints/step_4", tmp_path / "step_4")
+    edit_manifest(copy, lambda manifest: manifest.update(val_loss=math.nan))
+    with pytest.raises(SystemExit, match="is nan; use a checkpoint from before it diverged"):
+        command("export", copy, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_eval_fails_if_the_loss_is_not_finite(command, corpus, tmp_path):
+    shape = Architecture(vocab_size=258, layers=1)
+    state = GPT(shape).state_dict() | {"norm.bias": torch.full([96], 1e6)}
+    export(shape, state, tmp_path / "model", tokenizer=load_tokenizer("bytes"))
+    with pytest.raises(SystemExit, match="the loss is nan; use --precision fp32"):
+        command("eval", tmp_path / "model", corpus, "--precision", "fp16", "--samples", 1)
+
+
 def test_a_run_of_the_users_own_class_needs_that_class(command, gpt_run, tmp_path):
     class Scaled(GPT):
         def __init__(self, architecture, *, group, scale):
@@ -139,9 +246,10 @@ def test_a_run_of_the_users_own_class_needs_that_class(command, gpt_run, tmp_pat
             self.register_buffer("scale", torch.tensor(scale), persistent=False)
 
     checkpoint = shutil.copytree(gpt_run / "checkpoints/step_4", tmp_path / "step_4")
-    manifest = json.loads((checkpoint / MANIFEST).read_text())
-    manifest["config"]["model"] |= {"_target_": "mine.Scaled", "args": {"scale": 3.0}}
-    (checkpoint / MANIFEST).write_text(json.dumps(manifest | {"checksum": manifest_checksum(manifest)}))
+    own = {"_target_": "mine.Scaled", "args": {"scale": 3.0}}
+    edit_manifest(checkpoint, lambda manifest: manifest["config"]["model"].update(own))
+    with pytest.raises(ValueError, match=r"set model\._target_=mine\.Scaled"):
+        open_source(checkpoint).check_class(None)
     with pytest.raises(ValueError, match=r"trained as mine\.Scaled.*model_class"):
         load_pretrained(checkpoint)
     with pytest.raises(SystemExit, match=r"mine\.Scaled has no counterpart"):

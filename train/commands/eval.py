@@ -6,12 +6,14 @@ import argparse
 import json
 import math
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from megapos.data.config import FORMATS, SPECIAL_TOKEN_RULES, TOKEN_DTYPES, DataConfig
 
 from ..tools.inference import choose_tokenizer, model_parser, positive, run_model
 
 if TYPE_CHECKING:
-    from megapos.data.config import DataConfig
+    from megapos.data.dataset import Validation
     from megapos.data.tokenizer import Tokenizer
     from megapos.models.pretrained import Source
     from megapos.models.transformer import Transformer
@@ -28,7 +30,12 @@ def main(argv: list[str]) -> None:
     add = parser.add_argument
     add("corpus", nargs="*", metavar="DATA", help="text or token files, folders or globs, measured whole")
     add("--data", nargs="+", default=[], metavar="DATA", help="the same, as an option")
-    add("--text-key", metavar="KEY", help="the JSON key or Parquet column (default: the run's, or text)")
+    add("--text-key", metavar="KEY", help="the JSON key or the column (default: the run's, or text)")
+    add("--format", choices=FORMATS, help="of all the raw files (default: by each file's name)")
+    add(
+        "--token-dtype", choices=TOKEN_DTYPES, help="of a .bin with no header (default: the run's, or uint16)"
+    )
+    add("--special-tokens", choices=SPECIAL_TOKEN_RULES, help="as in prepare (default: the run's, or parse)")
     add("--context", type=positive, metavar="N", help="the window (default: the run's, or up to 1024)")
     add("--samples", type=positive, metavar="N", help="measure only N windows, spread evenly")
     add("--batch", type=positive, metavar="N", help=f"windows at a time (default: {BATCH_TOKENS} tokens)")
@@ -45,45 +52,90 @@ def main(argv: list[str]) -> None:
     )
     if args.context > shape.max_positions:
         raise ValueError(f"--context {args.context} is too long; use {shape.max_positions} or less")
-    tokenizer = choose_tokenizer(source, args)
-    total, targets, size = run_model(_measure, source, args, tokenizer, _data_config(source, args, tokenizer))
-    loss, bits = total / targets, total / math.log(2) / size
-    perplexity = math.inf if loss > 700 else math.exp(loss)
-    if args.json:
-        print(json.dumps({"loss": loss, "perplexity": perplexity, "bits_per_byte": bits, "tokens": targets}))
-    else:
-        print(f"loss {loss:.4f}  perplexity {perplexity:.2f}  bits a byte {bits:.4f}  ({targets:,} tokens)")
+    config = _data_config(source, args)
+    tokenizer = _tokenizer(source, args, config)
+    _open_validation(source, args, config, tokenizer)  # to refuse wrong data before the model is loaded
+    _report(*run_model(_measure, source, args, source, config, tokenizer), as_json=args.json)
 
 
-def _data_config(source: Source, args: argparse.Namespace, tokenizer: Tokenizer) -> DataConfig:
+def _data_config(source: Source, args: argparse.Namespace) -> DataConfig:
     """The run's `data.` settings, or else the defaults, with the arguments on top."""
-    from megapos.data.config import DataConfig
+    from megapos.data.opening import refuse_unused_settings, train_sources, val_sources
+    from megapos.models.run_source import RunSource
 
-    config = DataConfig(**source.run_config.get("data", {"tokenizer": tokenizer.name}))
+    config = source.data_config if isinstance(source, RunSource) else DataConfig()
     if args.corpus:
-        config = replace(config, val=args.corpus, val_samples=None)
-    return replace(
-        config, text_key=args.text_key or config.text_key, val_samples=args.samples or config.val_samples
-    )
+        config = replace(config, val=args.corpus, val_samples=None, format=None)
+    keys = "text_key", "format", "token_dtype", "special_tokens"
+    stated = {key: getattr(args, key) for key in keys if getattr(args, key)}
+    config = replace(config, **stated, val_samples=args.samples or config.val_samples)
+    sources = val_sources(config) or train_sources(config)
+    refuse_unused_settings(sources, DataConfig(**stated, cache_dir=config.cache_dir))
+    return config
+
+
+def _tokenizer(source: Source, args: argparse.Namespace, config: DataConfig) -> Tokenizer | None:
+    """None if the model has none, and the data is token files that need none."""
+    from megapos.data.opening import tokenizer_is_known, train_sources, val_sources
+    from megapos.models.run_source import RunSource
+
+    needed = tokenizer_is_known(val_sources(config) or train_sources(config), config)
+    if source.architecture.kind == "bert":  # its mask is the tokenizer's, unless it was trained with none
+        needed |= not isinstance(source, RunSource) or source.tokenizer_identity is not None
+    return choose_tokenizer(source, args) if needed or args.tokenizer or source.tokenizer else None
+
+
+def _open_validation(
+    source: Source, args: argparse.Namespace, config: DataConfig, tokenizer: Tokenizer | None
+) -> Validation:
+    """The windows to measure. A run's own split must hold the tokens that the run validated on."""
+    from megapos.data.dataset import Dataset, Validation
+    from megapos.data.resume import data_differences, validation_differences
+    from megapos.data.tokenizer import load_tokenizer
+    from megapos.models.run_source import RunSource
+
+    shape = source.architecture
+    options: dict[str, Any] = {
+        "context": args.context,
+        "masked": shape.kind == "bert",
+        "vocab_size": shape.vocab_size,
+    }
+    if tokenizer and config.val is not None:  # these files are opened alone, and may record no tokenizer
+        config = replace(config, tokenizer=tokenizer.name)
+    tokenizer = tokenizer or load_tokenizer("bytes")  # it only fills the argument
+    if config.val is None:
+        data = Dataset(config, tokenizer, seed=0, **options)
+        validation = data.validation
+    else:
+        validation = Validation.open(config, tokenizer, **options)
+    if isinstance(source, RunSource) and not args.corpus:
+        recorded = source.checkpoint.manifest["data"]
+        if config.val is None:
+            differences = data_differences(recorded, data)
+        else:
+            differences = validation_differences(recorded, validation)
+        if differences:
+            raise ValueError(
+                f"the data of {args.source} has changed: {'; '.join(differences)}. Restore it, or name the "
+                f"data to measure, as in: megapos eval {args.source} DATA"
+            )
+    return validation
 
 
 def _measure(
-    model: Transformer, args: argparse.Namespace, tokenizer: Tokenizer, config: DataConfig
+    model: Transformer,
+    args: argparse.Namespace,
+    source: Source,
+    config: DataConfig,
+    tokenizer: Tokenizer | None,
 ) -> tuple[float, int, int]:
-    """The summed loss in nats, the number of targets, and the number of bytes that they spell."""
+    """The summed loss in nats, the number of targets, and the bytes that they spell, or 0 if not known."""
     import torch
 
     from megapos.data.batch import IGNORE
-    from megapos.data.dataset import Dataset, Validation
 
-    context, masked, vocab_size = args.context, model.kind == "bert", model.architecture.vocab_size
-    if config.val is None:
-        data = Dataset(
-            config, tokenizer, context=context, masked=masked, seed=0, vocab_size=vocab_size
-        ).validation
-    else:
-        data = Validation.open(config, tokenizer, context=context, masked=masked, vocab_size=vocab_size)
-    rows, device = args.batch or max(BATCH_TOKENS // context, 1), next(model.parameters()).device
+    data = _open_validation(source, args, config, tokenizer)
+    rows, device = args.batch or max(BATCH_TOKENS // args.context, 1), next(model.parameters()).device
     total, count, size = 0.0, 0, 0
     for first in range(0, data.samples, rows):
         batch = data.batch(first, min(rows, data.samples - first))
@@ -91,13 +143,18 @@ def _measure(
             total += float(model.batch_loss(batch.map(lambda tensor: tensor.to(device))))
         targets = batch.targets[batch.targets != IGNORE].tolist()
         count += len(targets)
-        size += _byte_count(tokenizer, targets)
-    if not count:
-        raise ValueError("the corpus has no token to predict; give it more text")
+        size += tokenizer.byte_count(targets) if tokenizer else 0
     return total, count, size
 
 
-def _byte_count(tokenizer: Tokenizer, ids: list[int]) -> int:
-    """The end of a document counts as one byte, and so does a piece of a character."""
-    text = tokenizer.decode(ids).replace(tokenizer.end_of_text, "\n")
-    return len(text.replace("\N{REPLACEMENT CHARACTER}", "?").encode())
+def _report(total: float, targets: int, size: int, *, as_json: bool) -> None:
+    if not targets:
+        raise ValueError("the corpus has no token to predict; give it more text")
+    if not math.isfinite(loss := total / targets):
+        raise ValueError(f"the loss is {loss}; use --precision fp32, or a checkpoint from before it diverged")
+    result = {"loss": loss, "perplexity": math.inf if loss > 700 else math.exp(loss)}
+    line = f"loss {loss:.4f}  perplexity {result['perplexity']:.2f}"
+    if size:
+        result["bits_per_byte"] = total / math.log(2) / size
+        line += f"  bits a byte {result['bits_per_byte']:.4f}"
+    print(json.dumps(result | {"tokens": targets}) if as_json else f"{line}  ({targets:,} tokens)")

@@ -26,6 +26,7 @@ def main(argv: list[str]) -> None:
         raise ValueError(
             f"model._target_={source.own_class} has no counterpart in transformers; GPT and BERT do"
         )
+    source.check_healthy()
     # A Hugging Face model's tokenizer goes with its other files, unchanged.
     own_tokenizer = source.tokenizer and source.run_config
     tokenizer = choose_tokenizer(source, args) if args.tokenizer or own_tokenizer else None
@@ -36,7 +37,7 @@ def main(argv: list[str]) -> None:
         args.out,
         tokenizer=tokenizer,
         dtype=dtype,
-        origin=source.origin,
+        origin=source.find_origin(),
     )
     missing = "" if tokenizer or source.tokenizer else "; no tokenizer is known, so name one with --tokenizer"
     print(f"wrote {source.name} to {args.out} as a {family.model_class}{missing}")

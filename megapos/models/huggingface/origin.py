@@ -15,7 +15,10 @@ from typing import Any
 from torch import Tensor
 
 from megapos.checkpoint import open_tensors
+from megapos.data import tokenizer_files
 from megapos.hub import Repository
+from megapos.layers.architecture import Architecture
+from megapos.models.huggingface.config import read_config
 from megapos.models.huggingface.family import Config
 from megapos.models.huggingface.files import (
     CONFIG,
@@ -29,18 +32,9 @@ logger = logging.getLogger(__name__)
 
 RECORD, SPARE_WEIGHTS = "origin.json", "spare.safetensors"
 # Files are chosen by name, because a folder may also hold its owner's data, which an export must not spread.
-TOKENIZER_FILES = (
-    "tokenizer*.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.*",
-    "vocab.*",
-    "merges.txt",
-    "*.model",
-)
-SETTINGS = (CONFIG, "*_config.json", "config_*.json", "modules.json")
+SETTINGS = ("*config*.json", "modules.json")
 MODULE_FILES = ("*.json", "*.safetensors")
-PAPERS = ("README*", "LICEN[CS]E*", "NOTICE*", "USE_POLICY*")
+PAPERS = ("readme*", "licen[cs]e*", "copying*", "notice*", "citation*", "use_policy*")
 
 
 @dataclass(frozen=True)
@@ -75,8 +69,16 @@ class Origin:
             spare = {name: (folder / SPARE_WEIGHTS, name) for name in record["spare"]}
             stop_ids, untrained = read_stop_ids(repository, config), tuple(record["untrained"])
             return cls(record["name"], record["revision"], repository, config, stop_ids, untrained, spare)
-        except (ValueError, KeyError) as error:
+        except (ValueError, KeyError, TypeError) as error:
             raise ValueError(f"{folder} is damaged ({error}); restore it, or remove it") from None
+
+    def describes(self, architecture: Architecture) -> bool:
+        """Whether training can have turned this model into one of that architecture."""
+        family, own = read_config(self.config)
+        same_sizes = all(
+            getattr(own, key) == getattr(architecture, key) for key, _ in family.settings.values()
+        )
+        return same_sizes and not family.obstacles(architecture)
 
     def store(self, folder: Path) -> None:
         """Write a new `folder`, whole or not at all."""
@@ -96,23 +98,23 @@ class Origin:
         for name in self._files(tokenizer):
             try:
                 path = self.repository.find(name)
-            except ValueError as error:
-                if not _matches(name, PAPERS):
+            except ValueError as error:  # such as a file that an offline cache lacks
+                if name in tokenizer_files.FILES:
                     raise ValueError(f"cannot read {self.name}: {error}") from None
                 logger.warning("going on without the %s of %s: %s", name, self.name, error)
                 continue
-            assert path is not None
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(path, folder / name)
+            if path is not None:
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(path, folder / name)
 
     def _files(self, tokenizer: bool) -> list[str]:
         names = [
             name
             for name in self.repository.files()
-            if (tokenizer if _matches(name, TOKENIZER_FILES) else _matches(name, SETTINGS + PAPERS))
+            if (tokenizer if name in tokenizer_files.FILES else _matches(name, SETTINGS + PAPERS))
         ]
         if tokenizer:
-            names += self.repository.files("additional_chat_templates")
+            names += self.repository.files(tokenizer_files.TEMPLATE_FOLDER)
         for module in self.repository.folders():  # sentence-transformers numbers its own, as in 1_Pooling
             if "modules.json" in names and fnmatch(module, "[0-9]_*"):
                 names += [name for name in self.repository.files(module) if _matches(name, MODULE_FILES)]
@@ -137,4 +139,4 @@ def listed_ids(value: Any) -> list[Any]:
 
 
 def _matches(name: str, patterns: tuple[str, ...]) -> bool:
-    return any(fnmatch(name, pattern) for pattern in patterns)
+    return any(fnmatch(name.lower(), pattern) for pattern in patterns)

@@ -69,9 +69,10 @@ def export(
     with whole_folder(folder) as draft:
         if origin:
             origin.copy_files(draft, tokenizer=tokenizer is None)
+        if origin is None or config != origin.config:
+            write_object(draft / CONFIG, config)
         if tokenizer:
-            tokenizer.save(draft)
-        write_object(draft / CONFIG, config)
+            tokenizer.save(draft)  # it reads the config, to suit the model
         if tokenizer and (origin is None or shape.kind == "gpt"):
             _stop_at(draft, tokenizer.end_of_text_id, origin)
         write_tensors(draft / WEIGHTS, weights, metadata)
@@ -89,9 +90,8 @@ def _config(family: Family, shape: Architecture, origin: Origin | None, dtype: t
     changed |= {alias: changed[key] for alias, key in family.aliases.items() if key in changed}
     if "rope_theta" in config:  # transformers 4 reads it only at the top, and 5 prefers the nested one
         theta, nests = config["rope_theta"], ("rope_parameters", "rope_scaling")
-        changed["rope_theta"] = theta
         for key in (key for key in nests if "rope_theta" in (origin.config.get(key) or {})):
-            changed[key] = origin.config[key] | {"rope_theta": theta}
+            changed |= {"rope_theta": theta, key: origin.config[key] | {"rope_theta": theta}}
     dtype_keys = [key for key in ("dtype", "torch_dtype") if key in origin.config]
     return origin.config | changed | dict.fromkeys(dtype_keys, dtype_name)
 
@@ -164,11 +164,12 @@ def _their_tensors(
     shards = parameter_shards(shape)
     for name, tensor in tensors.items():
         full = tensor.to("cpu", dtype)
-        if not full.isfinite().all():
-            way_out = (
-                "--precision fp32" if tensor.isfinite().all() else "a checkpoint from before it diverged"
+        if not tensor.float().norm().isfinite():  # finite weights whose squares overflow are no better
+            raise ValueError(
+                f"{name} is not finite, or far too large; use a checkpoint from before it diverged"
             )
-            raise ValueError(f"{name} is not finite in {dtype}; use {way_out}")
+        if not full.isfinite().all():
+            raise ValueError(f"{name} is not finite in {dtype}; use --precision fp32")
         full = full.t() if family.is_transposed(name) else full
         shapes = family.part_shapes(name, shards[name])
         parts = full.split([rows for rows, *_ in shapes.values()])

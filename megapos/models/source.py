@@ -1,0 +1,125 @@
+"""A trained model that has been found and checked, and the kind that is in Hugging Face's format."""
+
+import shutil
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from megapos.data.tokenizer import Tokenizer
+from megapos.hub import open_repository
+from megapos.layers.architecture import Architecture
+from megapos.models.huggingface.config import read_config
+from megapos.models.huggingface.files import CONFIG, weight_files
+from megapos.models.huggingface.origin import RECORD, Origin, read_stop_ids
+from megapos.models.huggingface.reader import Weights
+
+ORIGIN = "origin"
+"""The folder of a run that holds its `Origin`."""
+
+
+class Source(ABC):
+    """A model that `open_source` has found and checked. It holds no weights, so it can be sent to ranks.
+
+    Attributes:
+        name: opens these very weights again: the hub name with its commit, the folder, or the checkpoint.
+        architecture: completed.
+        run_config: the resolved config of the run that trained it; empty for a Hugging Face model.
+    """
+
+    def __init__(self, name: str, architecture: Architecture, run_config: dict[str, Any]) -> None:
+        self.name, self.architecture, self.run_config = name, architecture, run_config
+
+    @property
+    def own_class(self) -> str | None:
+        """The name of the user's class that the run trained, if it was not a plain GPT or BERT."""
+        return self.run_config.get("model", {}).get("_target_")
+
+    def check_class(self, target: str | None) -> None:
+        """Raise if a run with `model._target_=target` would drop the class that these weights belong to."""
+        if self.own_class and target is None:
+            raise ValueError(
+                f"{self.name} was trained as {self.own_class}, and a plain model would compute something "
+                f"else; set model._target_={self.own_class}, with its model.args"
+            )
+
+    def check_tokenizer(self, tokenizer: Tokenizer) -> None:  # noqa: B027
+        """Raise if the weights are known to have been trained with another tokenizer."""
+
+    def check_healthy(self) -> None:  # noqa: B027
+        """Raise if training is known to have diverged before these weights were saved."""
+
+    def find_origin(self) -> Origin | None:
+        """`origin`, looked for as an export needs it: at the cost of a download, if need be."""
+        return self.origin
+
+    @property
+    def stop_ids(self) -> tuple[int, ...]:
+        """The ids at which its generation config, or that of the model it was tuned from, ends a text."""
+        return self.origin.stop_ids if self.origin else ()
+
+    def store_origin(self, run_dir: str | Path) -> None:
+        """Keep in `run_dir/origin` what the export of a run that starts from this model must carry.
+
+        One process calls it, before the run's first checkpoint. It replaces what an earlier start stored.
+        """
+        origin, folder = self.origin, Path(run_dir, ORIGIN)
+        if origin and folder.exists() and not (folder / RECORD).exists():
+            raise ValueError(f"{folder} is not a run's, and the run needs that name; use a new run_dir")
+        if origin and Path(origin.repository.name).resolve() == folder.resolve():
+            return  # this is a checkpoint of that very run
+        if (folder / RECORD).exists():
+            shutil.rmtree(folder)
+        if origin:
+            origin.store(folder)
+
+    @property
+    @abstractmethod
+    def origin(self) -> Origin | None:
+        """The Hugging Face model that it is, or that it was tuned from."""
+
+    @property
+    @abstractmethod
+    def tokenizer(self) -> str | None:
+        """What `load_tokenizer` finds its tokenizer by, or None if it has none."""
+
+    @abstractmethod
+    def tensors(self) -> Mapping[str, Any]:
+        """Full tensors under our names, a tied one under its first. Slicing one reads only the slice."""
+
+
+class HuggingFaceSource(Source):
+    def __init__(self, name: str) -> None:
+        try:
+            repository = open_repository(name)
+            if (config := repository.read_object(CONFIG)) is None:
+                raise ValueError(
+                    f"found no {CONFIG} and no checkpoints; name a model's folder, a run or a hub model"
+                )
+            family, architecture = read_config(config)
+            stop_ids = read_stop_ids(repository, config)
+            self._weights = weights = Weights(family, architecture, weight_files(repository))
+        except ValueError as error:
+            raise ValueError(f"cannot load {name}: {error}") from None
+        weights.warn(name)
+        self._origin = Origin(
+            repository.name,
+            repository.revision,
+            repository,
+            config,
+            stop_ids,
+            weights.untrained,
+            weights.spare,
+        )
+        super().__init__(repository.pinned_name, architecture, {})
+
+    @property
+    def origin(self) -> Origin:
+        return self._origin
+
+    @property
+    def tokenizer(self) -> str | None:
+        return self.name if "tokenizer.json" in self._origin.repository.files() else None
+
+    def tensors(self) -> Mapping[str, Any]:
+        return self._weights.tensors()
