@@ -15,6 +15,8 @@ RECORDS = {
 }
 # The part that `split` or a sharded writer adds to a name: a.jsonl.00, a.jsonl.aa, a.json-00001-of-00009.
 RECORD_NAME = re.compile(rf"\.({'|'.join(RECORDS)})(?:[._-]?(?:\d[\w-]*|a[a-z]|part[\w-]*))?$")
+JSON_START = re.compile(r'(\[\s*)?\{\s*"[^"]*"\s*:')  # {"key": or [{"key":
+TABLE_HEADER = re.compile(r'[\w".-]*([,;\t][\w".-]*)+\r?\n')  # id,text
 
 UNREADABLE = {
     ".zip .tar .tgz .tbz2 .txz .7z .rar": "an archive; unpack it, and name what it holds",
@@ -80,11 +82,10 @@ def refuse_misnamed(path: Path, head: bytes, kind: str, text_key: str) -> None:
             f"{path} has NUL bytes, so it is UTF-16, an archive or other binary data; save it as UTF-8, "
             f"leave it out, or if it is right as it is, set data.format or --format to {kind}"
         )
-    start, key = head.decode("utf-8-sig", "replace").lstrip(), re.escape(text_key)
-    json_record = rf'(\[\s*)?\{{\s*("[^\n]*\n?\s*)??"{key}"\s*:|\{{".*\}}\r?\n\{{"'
-    column = r'"?[\w.-]*"?'
-    header = rf'(?=.*[,;\t])({column}[,;\t])*"?{key}"?([,;\t]{column})*\r?\n'
-    if kind == "text" and (re.match(json_record, start) or re.match(header, start)):
+    start = head.decode("utf-8-sig", "replace").lstrip()
+    header = TABLE_HEADER.match(start)
+    has_our_column = header and text_key in re.findall(r"[\w.-]+", header[0])
+    if kind == "text" and (JSON_START.match(start) or has_our_column):
         raise ValueError(
             f"{path} begins as JSON or a table does, but its name says plain text; end its name in .jsonl, "
             ".csv or .tsv, or set data.format or --format to jsonl, csv, tsv or text"

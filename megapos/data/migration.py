@@ -34,7 +34,8 @@ def migrate_data_config(
     """Add to the `data` config of a version 1 run the settings that give the batches it would have had.
 
     A later config comes back as it is. Files that have moved raise nothing here; they get only the settings
-    that do not depend on them, so put a newly stated `train` or `val` into `stored` first.
+    that do not depend on them, so put a newly stated `train` or `val` into `stored` first. It may
+    replace `train`, `val`, `text_key` and `tokenizer`, so their old values must not be put on top again.
 
     Args:
         stored: the `data` section of the run's config.

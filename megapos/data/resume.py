@@ -1,4 +1,9 @@
-"""Whether data is still what a run began with."""
+"""Whether data is still what a run began with.
+
+A checkpoint stores `describe_data(data)`. A resume, a restart and `eval` open the data again, and refuse it
+if `data_differences(stored, data)` lists anything. The settings of a run of version 1 must first go through
+`migration.migrate_data_config`.
+"""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path

@@ -13,7 +13,8 @@ from .formats import BIN, IDX, META, is_token_file
 
 # What a published data set has beside its data.
 PAPERS = re.compile(
-    r"(readme|licen[cs]e|copying|notice|citation)(\.(md|txt|rst|cff))?|dataset_(infos?|dict)\.json",
+    r"(readme([._-][a-z]{2})?|licen[cs]e|copying|notice|citation|changelog|(md5|sha\d+)sums)"
+    r"(\.(md|txt|rst|cff))?|dataset_(infos?|dict)\.json",
     re.IGNORECASE,
 )
 

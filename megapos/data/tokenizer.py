@@ -143,10 +143,15 @@ class Tokenizer(ABC):
         total = 0
         for token, count in zip(*np.unique(list(ids), return_counts=True), strict=True):
             if token == self.end_of_text_id:
-                total += count
+                total += count * (1 - self._added_bytes)
             elif token not in self.opening_ids:
                 total += count * self._byte_size(int(token))
         return int(total)
+
+    @cached_property
+    def _added_bytes(self) -> int:
+        """1 if the tokenizer puts a space before each text, as SentencePiece does. No document holds it."""
+        return int(sum(map(self._byte_size, self.encode("a"))) == 2)
 
     @property
     def definition(self) -> str:
@@ -178,8 +183,7 @@ class Tokenizer(ABC):
         Write a model's `config.json` into the folder first. A setting is then added only where
         transformers 4 or 5 would otherwise get other ids, or give that model token types that it has not.
         """
-        pairs = bool(self.opening_ids and self.closing_ids and self.mask_id is not None)
-        self.files.save(Path(folder), self._named_tokens, self._extra_settings, pairs)
+        self.files.save(Path(folder), self._named_tokens, self._extra_settings)
 
 
 class ByteTokenizer(Tokenizer):
@@ -253,8 +257,7 @@ class LibraryTokenizer(Tokenizer):
     def encode_batch(
         self, texts: Sequence[str], special_tokens: str = "parse"
     ) -> tuple[np.ndarray, list[int]]:
-        parse = special_tokens == "parse" and not self.files.settings.get("split_special_tokens")
-        backend = self._backend if parse else self._plain_backend
+        backend = self._backend if special_tokens == "parse" else self._plain_backend
         encodings = backend.encode_batch_fast(texts, add_special_tokens=False)
         ids = array("I")  # the quickest way from lists to numpy
         for encoding in encodings:
@@ -266,7 +269,7 @@ class LibraryTokenizer(Tokenizer):
 
     @cached_property
     def rules(self) -> str:
-        return f"{self._backend.to_str()} {self.files.settings.get('split_special_tokens')}"
+        return f"{self._backend.to_str()} {self._backend.encode_special_tokens}"
 
     def has_identity(self, recorded: str) -> bool:
         return recorded == self.identity or recorded == self._identity_as_written
@@ -328,3 +331,7 @@ def load_tokenizer(name: str, end_of_text: str | None = None) -> Tokenizer:
         return LibraryTokenizer(name, files, end_of_text)
     except ValueError as error:
         raise ValueError(f"cannot load tokenizer {name}: {error}") from None
+    except (AttributeError, KeyError, TypeError) as error:  # a setting of the wrong type
+        raise ValueError(
+            f"cannot load tokenizer {name}: the files beside its {DEFINITION} do not fit it ({error!r})"
+        ) from None

@@ -23,6 +23,7 @@ FILES = (
 )
 
 ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+EXTRA, OLD_EXTRA = "extra_special_tokens", "additional_special_tokens"
 TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
@@ -65,8 +66,12 @@ class TokenizerFiles:
     def settings(self) -> Settings:
         """The class's named tokens, with the files that count for `AutoTokenizer` on top."""
         defaults = {f"{role}_token": token for role, token in DEFAULT_TOKENS.get(self.class_name, {}).items()}
-        config = self.object(CONFIG)
-        return defaults | config | ({} if "added_tokens_decoder" in config else self.object(TOKEN_MAP))
+        return defaults | self.object(CONFIG) | self._token_map
+
+    @cached_property
+    def _token_map(self) -> Settings:
+        """It counts only beside an older kind of config."""
+        return {} if "added_tokens_decoder" in self.object(CONFIG) else self.object(TOKEN_MAP)
 
     @cached_property
     def named_tokens(self) -> dict[str, str]:
@@ -95,24 +100,21 @@ class TokenizerFiles:
     def backend(self) -> Any:
         """The `tokenizers.Tokenizer` that `AutoTokenizer` runs, with the tokens that other files declare."""
         backend, settings = self.backend_as_written(), self.settings
-        try:
-            rebuild(backend, self.class_name, settings)
-            numbered = self._numbered_tokens(known=backend.get_added_tokens_decoder())
-            backend.add_tokens([_added_token(token) for token in numbered])
-            known = {token.content for token in backend.get_added_tokens_decoder().values()}
-            missing = [token for token in self._special_tokens() if _spelling(token) not in known]
-            backend.add_special_tokens([_added_token(token, special=True) for token in missing])
-        except (AttributeError, KeyError, TypeError) as error:
-            raise ValueError(f"its {CONFIG} does not fit its {DEFINITION} ({error!r})") from None
+        rebuild(backend, self.class_name, settings)
+        numbered = self._numbered_tokens(known=backend.get_added_tokens_decoder())
+        backend.add_tokens([_added_token(token) for token in numbered])
+        known = {token.content for token in backend.get_added_tokens_decoder().values()}
+        missing = [token for token in self._special_tokens() if _spelling(token) not in known]
+        backend.add_special_tokens([_added_token(token, special=True) for token in missing])
+        backend.encode_special_tokens = bool(settings.get("split_special_tokens"))
         return backend
 
-    def save(self, folder: Path, named_tokens: dict[str, str], extra: Settings, pairs: bool) -> None:
+    def save(self, folder: Path, named_tokens: dict[str, str], extra: Settings) -> None:
         """Write every file as it was, but for settings without which transformers would read it wrongly.
 
         Args:
             folder: if it has a `config.json`, the tokenizer is made to suit that model.
             named_tokens, extra: tokens and other settings that the configs must have.
-            pairs: whether this is a BERT's tokenizer, which tells the two texts of a pair apart.
         """
         folder.mkdir(parents=True, exist_ok=True)
         model_config = open_repository(folder).read_object(MODEL_CONFIG) or {}
@@ -121,7 +123,7 @@ class TokenizerFiles:
         renamed = {
             role: token for role, token in named_tokens.items() if self.named_tokens.get(role) != token
         }
-        config = self.object(CONFIG) | renamed | extra | self._input_names(model_config, pairs)
+        config = self.object(CONFIG) | renamed | extra
         if renamed.keys() & self.object(TOKEN_MAP).keys():
             content[TOKEN_MAP] = _json(self.object(TOKEN_MAP) | renamed)
 
@@ -130,6 +132,8 @@ class TokenizerFiles:
         if not self._suits(config, model_config):  # this model overrules the class, so spell out its work
             content[DEFINITION] = self.backend().to_str().encode()
             config |= self.named_tokens | renamed | {"tokenizer_class": GENERIC}
+        if model_config:
+            config |= self._input_names(config, model_config)
         content[CONFIG] = _json(config)
 
         before = json.loads(original or "{}")
@@ -154,17 +158,17 @@ class TokenizerFiles:
     def _class_for(self, config: Settings, model_config: Settings) -> str:
         return choose_class(config, model_config, byte_level='"ByteLevel"' in self.definition)
 
-    def _input_names(self, model_config: Settings, pairs: bool) -> Settings:
+    def _input_names(self, config: Settings, model_config: Settings) -> Settings:
         """Token types must not reach a GPT-2, which would add their embeddings to those of the tokens."""
-        takes_types = model_config.get("type_vocab_size", 0) > 1 if model_config else pairs
-        stated = self.settings.get("model_input_names")
-        if stated is None and self.class_name == GENERIC:
-            wrong = True  # transformers 4 gives token types, and 5 does not
+        takes_types = model_config.get("type_vocab_size", 0) > 1
+        if "model_input_names" in config:
+            is_right = takes_types or "token_type_ids" not in config["model_input_names"]
+        elif config["tokenizer_class"] == GENERIC:
+            is_right = False  # transformers 4 gives token types, and 5 does not
         else:
-            gives_types = self.class_name == "BertTokenizer" if stated is None else "token_type_ids" in stated
-            wrong = gives_types and not takes_types
+            is_right = takes_types or self.class_name != "BertTokenizer"
         types = ["token_type_ids"] if takes_types else []
-        return {"model_input_names": ["input_ids", *types, "attention_mask"]} if wrong else {}
+        return {} if is_right else {"model_input_names": ["input_ids", *types, "attention_mask"]}
 
     def _numbered_tokens(self, known: Collection[int]) -> list[Settings]:
         """The tokens that are declared with an id beside `tokenizer.json`, in the order of their ids."""
@@ -184,10 +188,14 @@ class TokenizerFiles:
         settings = self.settings
         tokens = [settings.get(role) for role in ROLES]
         tokens += [value for key, value in settings.items() if key.endswith("_token") and key not in ROLES]
-        extra = settings.get("extra_special_tokens") or {}
-        tokens += extra.values() if isinstance(extra, dict) else extra
-        if not extra:
-            tokens += settings.get("additional_special_tokens") or []
+        config, token_map = self.object(CONFIG), self._token_map
+        listed = []
+        for extra in (config.get(EXTRA) or config.get(OLD_EXTRA), token_map.get(EXTRA)):
+            if isinstance(extra, dict):
+                tokens += extra.values()
+            else:
+                listed += extra or []
+        tokens += listed or token_map.get(OLD_EXTRA) or []
         return [token for token in tokens if token and isinstance(token, str | dict)]
 
 

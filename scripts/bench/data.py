@@ -1,19 +1,24 @@
-"""Measures the data path against its three targets: `python scripts/bench/data.py [speed memory start]`."""
+"""Measures the data path: `python scripts/bench/data.py [speed memory start batches]`."""
 
 import argparse
+import itertools
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import tokenizers
 
+from megapos.data.config import DataConfig
+from megapos.data.dataset import Dataset
 from megapos.data.default_corpus import default_corpus
 from megapos.data.indexed import write_index
 from megapos.data.prepare import prepare
@@ -34,7 +39,7 @@ import sys, time, torch
 start = time.perf_counter()
 from megapos.data.config import DataConfig
 from megapos.data.dataset import Dataset, tokenizer_for
-config = DataConfig(train=sys.argv[1], tokenizer="bytes", isolate_documents=True)
+config = DataConfig(train=sys.argv[1], tokenizer="bytes", isolate_documents=True, cache_dir=sys.argv[2])
 data = Dataset(config, tokenizer_for(config), context=1024, masked=False, seed=0, vocab_size=50257)
 data.train_batch(10**9, 512)
 print(time.perf_counter() - start)
@@ -110,11 +115,25 @@ def start(folder: Path, args: argparse.Namespace) -> None:
                 np.arange(1000, 10**10 + 1, 1000).tofile(ends)
                 ends.seek(0)
                 write_index(path, np.dtype("<u2"), ends)
-        print(f"{name}: first batch in {last_number(FIRST_BATCH, path):.2f} s")
+        first, later = (last_number(FIRST_BATCH, path, folder / "cache") for _ in range(2))
+        print(f"{name}: first batch in {first:.2f} s, and in {later:.2f} s once its hash is remembered")
+
+
+def batches(folder: Path, args: argparse.Namespace) -> None:
+    """Batches of 256 x 512, from a prepared corpus and from its tokens with no index."""
+    tokenizer = load_tokenizer("google-bert/bert-base-uncased")
+    prepare([write_corpus(folder / "text.jsonl", 10 * MB)], folder / "indexed.bin", tokenizer, quiet=True)
+    shutil.copy(folder / "indexed.bin", folder / "bare.bin")
+    for name, masked in itertools.product(("indexed", "bare"), (False, True)):
+        config = DataConfig(str(folder / f"{name}.bin"), tokenizer=tokenizer.name, cache_dir=str(folder))
+        data = Dataset(config, tokenizer, context=512, masked=masked, seed=0, vocab_size=tokenizer.vocab_size)
+        times = [seconds(partial(data.train_batch, 256 * step, 256)) for step in range(10 * args.rounds)]
+        rate = 256 * 512 / statistics.median(times) / 1e6
+        print(f"{name}, {'BERT' if masked else 'GPT'}: {rate:.1f} million tokens a second")
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (speed, memory, start)}
+    parts = {part.__name__: part for part in (speed, memory, start, batches)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), help=f"any of {', '.join(parts)}")
     parser.add_argument("--tokenizer", default="openai-community/gpt2")

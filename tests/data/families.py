@@ -33,7 +33,7 @@ def word_piece(start="[CLS]", end="[SEP]"):
 
 
 def sentence_piece():
-    """As Llama 2's: a normalizer marks the spaces, unknown characters fall back to bytes, `<s>` comes first."""
+    """As Llama 2's: a normalizer marks spaces, unknown characters fall back to bytes, `<s>` comes first."""
     trained = Tokenizer(models.BPE())
     trained.pre_tokenizer = pre_tokenizers.Sequence(
         [pre_tokenizers.Metaspace(), pre_tokenizers.Punctuation()]

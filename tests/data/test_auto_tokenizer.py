@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import shutil
 from pathlib import Path
 from unittest.mock import patch
 
@@ -14,7 +15,10 @@ from megapos.data import documents, pieces
 from megapos.data.tokenizer import load_tokenizer
 from tests.data.samples import PROSE, dataset, json_lines, prepared
 
-BUILT = "bytes gpt gpt2 qwen side_files llama3 llama llama2 llama_legacy mistral bert bert_cased bert_renamed unigram xlm"
+BUILT = (
+    "bytes gpt gpt2 qwen side_files llama3 llama llama2 llama_legacy mistral "
+    "bert bert_cased bert_renamed unigram xlm"
+)
 PUBLISHED = [
     "distilbert/distilgpt2",
     "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -23,7 +27,10 @@ PUBLISHED = [
     "google-bert/bert-base-uncased",
     "google-t5/t5-small",
 ]
-SPELLED = "<|endoftext|> <|im_start|> <|im_end|> <tool> <image> <turn> <s> </s> <mask> <pad> [MASK] [CLS] [SEP] <|end|>"
+SPELLED = (
+    "<|endoftext|> <|im_start|> <|im_end|> <tool> <image> <turn> <s> </s> <mask> <pad> "
+    "[MASK] [CLS] [SEP] <|end|>"
+)
 WORDS = [*PROSE.split(), *SPELLED.split(), " ", " ", "  ", "\n", "\n\n", "\t", "1", "e\u0301", "ﬁ", "▁"]
 TEXTS = st.lists(st.sampled_from(WORDS) | st.text(max_size=3), max_size=12).map("".join)
 EVERYTHING = " " + PROSE + " a ".join(WORDS) + "".join(WORDS)
@@ -106,7 +113,7 @@ def test_an_export_through_a_run_has_the_same_ids(family, model_type, small_toke
     assert (again.identity, again.mask_id) == (ours.identity, ours.mask_id)
     # Transformers 4 gives token types from the generic class unless it is told not to.
     config = json.loads((tmp_path / "out/tokenizer_config.json").read_text())
-    assert config["tokenizer_class"] != "TokenizersBackend" if "tokenizer_class" in config else True
+    assert config.get("tokenizer_class") != "TokenizersBackend"
     if config.get("tokenizer_class") == "PreTrainedTokenizerFast":
         assert ("token_type_ids" in config["model_input_names"]) == (model_type == "bert")
     assert model_type == "bert" or "token_type_ids" not in theirs("a")
@@ -153,7 +160,32 @@ def test_bytes_are_counted_as_the_text_has_them(family, special_tokens, small_to
     assert tokenizer.byte_count(ids) == sum(tokenizer.byte_count([token]) for token in ids) == expected
 
 
-@pytest.mark.parametrize("family", ["llama2", "unigram"])
-def test_a_space_mark_and_a_fallback_byte_count_as_one_byte(family, small_tokenizers):
-    tokenizer, text = load_tokenizer(small_tokenizers[family]), "café 東京 </s> dogs"
-    assert tokenizer.byte_count(tokenizer.encode(text, "text")) == len(f" {text}".encode())
+@pytest.mark.parametrize("family", ["llama2", "unigram", "gpt2"])
+def test_the_space_that_a_tokenizer_puts_before_a_document_is_no_byte_of_it(family, small_tokenizers):
+    tokenizer, text = load_tokenizer(small_tokenizers[family]), "café 東京は大きい </s> dogs"
+    document = [*tokenizer.opening_ids, *tokenizer.encode(text, "text"), tokenizer.end_of_text_id]
+    assert tokenizer.byte_count(document * 3) == 3 * len(f"{text}\n".encode())
+
+
+NEW, OLD = {"extra_special_tokens": ["<tool>"]}, {"additional_special_tokens": ["<image>"]}
+
+
+@pytest.mark.parametrize("family", ["gpt", "llama2", "bert_cased", "xlm"])
+@pytest.mark.parametrize(
+    ("config", "token_map"),
+    [
+        (OLD, {"additional_special_tokens": ["<tool>"]}),
+        (OLD, NEW),
+        ({"extra_special_tokens": {"tool_token": "<tool>"}}, OLD),
+        ({"pad_token": "<tool>"}, {"pad_token": {"content": "<image>", "lstrip": True}}),
+        ({"split_special_tokens": True}, {}),
+        ({"add_bos_token": False, "add_eos_token": True, "add_prefix_space": False}, {}),
+    ],
+)
+def test_configs_are_combined_as_it_combines_them(family, config, token_map, small_tokenizers, tmp_path):
+    folder = shutil.copytree(small_tokenizers[family], tmp_path / family)
+    stated = load_tokenizer(str(folder)).files.object("tokenizer_config.json")
+    (folder / "tokenizer_config.json").write_text(json.dumps(stated | config))
+    (folder / "special_tokens_map.json").write_text(json.dumps(token_map))
+    theirs = AutoTokenizer.from_pretrained(folder)
+    assert load_tokenizer(str(folder)).encode_input(EVERYTHING) == theirs(EVERYTHING).input_ids

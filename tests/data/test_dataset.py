@@ -132,7 +132,8 @@ def test_of_processes_that_start_together_one_tokenizes(tmp_path):
         "prepare.prepare = lambda *args, **kwargs: (print('tokenizing'), real(*args, **kwargs))\n"
         "source, folder = map(pathlib.Path, sys.argv[1:])\n"
         "print('ready', flush=True); sys.stdin.read()\n"
-        "path, _ = cache.tokenized([source], tokenizer.load_tokenizer('bytes'), config.TextOptions(), folder)\n"
+        "options = config.TextOptions()\n"
+        "path, _ = cache.tokenized([source], tokenizer.load_tokenizer('bytes'), options, folder)\n"
         "print(path.stat().st_size)"
     )
     command = [

@@ -161,7 +161,7 @@ def test_a_data_sets_papers_and_links_add_no_documents(tmp_path):
     folder = tmp_path / "set"
     (folder / "v1").mkdir(parents=True)
     json_lines(folder / "v1" / "a.jsonl", TEXTS)
-    for paper in ("README.md", "LICENSE", "v1/dataset_info.json"):
+    for paper in ("README.md", "README_zh.txt", "LICENSE", "SHA256SUMS", "v1/dataset_info.json"):
         (folder / paper).write_text("about")
     (folder / "latest").symlink_to("v1")
     (folder / "v1" / "up").symlink_to("..")

@@ -1,7 +1,7 @@
 """Runs and token files that version 1 wrote. The fixtures are frozen: never make them again.
 
-Each run stopped after 2 of its 4 steps. `runs/KIND.json` has its overrides, with paths from `version_1`, and
-the rows and losses that version 1 gave for all 4.
+Each run stopped after 2 of its 4 steps. `stopped/KIND.json` has its overrides, with paths from `version_1`,
+and the rows that version 1 gave for all 4. The tokenizer that `prepared.meta.json` names is no longer there.
 """
 
 import json
@@ -16,7 +16,7 @@ from megapos.data.migration import migrate_data_config
 from megapos.data.resume import data_differences
 from tests.data.samples import dataset
 
-SAME_BATCHES = ["start_token", "special_tokens", "prepared", "bare", "folder"]
+SAME_BATCHES = ["start_token", "special_tokens", "side_files", "prepared", "bare", "folder", "table"]
 
 
 @pytest.fixture(autouse=True)
@@ -26,10 +26,10 @@ def _in_a_copy(tmp_path, monkeypatch):
 
 def resumed(kind, migrate=True):
     """The data of a run, the notes of its migration, and its differences from the checkpoint's record."""
-    manifest = json.loads(Path(f"runs/{kind}/checkpoints/step_2/manifest.json").read_text())
+    manifest = json.loads(Path(f"stopped/{kind}/checkpoints/step_2/manifest.json").read_text())
     stored, model = manifest["config"]["data"], manifest["config"]["model"]
     masked = model["kind"] == "bert"
-    migration = migrate_data_config(stored, masked=masked, run_tokenizer=Path(f"runs/{kind}/tokenizer"))
+    migration = migrate_data_config(stored, masked=masked, run_tokenizer=Path(f"stopped/{kind}/tokenizer"))
     assert migrate_data_config(migration.config, masked=masked).config == migration.config
     config = DataConfig(**(migration.config if migrate else stored))
     sizes = {"context": model["context"], "vocab_size": model["vocab_size"]}
@@ -40,7 +40,7 @@ def resumed(kind, migrate=True):
 @pytest.mark.parametrize("kind", SAME_BATCHES)
 def test_a_migrated_run_gets_the_batches_that_it_would_have_had(kind):
     data, notes, differences = resumed(kind)
-    expected, batch = json.loads(Path(f"runs/{kind}.json").read_text()), data.train_batch(0, 16)
+    expected, batch = json.loads(Path(f"stopped/{kind}.json").read_text()), data.train_batch(0, 16)
     assert (batch.tokens.tolist(), batch.targets.tolist()) == (expected["tokens"], expected["targets"])
     assert notes == differences == data.notes == []
 
@@ -53,7 +53,7 @@ def test_a_bert_goes_on_with_the_new_framing_and_says_so():
     assert (batch.tokens == 2).sum() == (batch.tokens == 3).sum() > 16
 
 
-@pytest.mark.parametrize("kind", ["start_token", "special_tokens", "bert", "folder"])
+@pytest.mark.parametrize("kind", ["start_token", "special_tokens", "bert", "folder", "table"])
 def test_without_the_migration_the_data_differs(kind):
     assert "has other tokens" in "; ".join(resumed(kind, migrate=False)[2])
 
@@ -76,6 +76,6 @@ def test_a_new_run_reads_a_prepared_file_and_hears_that_it_has_no_start_tokens()
     data = dataset("prepared", context=12, tokenizer="tokenizers/llama")
     assert (
         data.train_batch(0, 16).tokens.tolist()
-        == json.loads(Path("runs/prepared.json").read_text())["tokens"]
+        == json.loads(Path("stopped/prepared.json").read_text())["tokens"]
     )
     assert "was prepared without <s>" in data.notes[0]
