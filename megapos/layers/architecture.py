@@ -1,5 +1,6 @@
 """The settings that describe a model. It imports no torch, because the config schema is built on it."""
 
+import math
 from dataclasses import dataclass, fields, replace
 from typing import Self
 
@@ -111,7 +112,8 @@ class Architecture:
 
 
 def divisors(number: int) -> list[int]:
-    return [candidate for candidate in range(1, number + 1) if number % candidate == 0]
+    small = [candidate for candidate in range(1, math.isqrt(number) + 1) if number % candidate == 0]
+    return sorted({*small, *(number // divisor for divisor in small)})
 
 
 def require_divisor(name: str, value: int, total_name: str, total: int) -> None:

@@ -80,8 +80,8 @@ def _save_and_load(device: torch.device, config: Config) -> str:
 
     run, engine = RunFolder(str(config.run_dir)), start_engine(config, device)
     engine.train_step(1, [open_data(config)[1].train_batch(0, 1).map(lambda tensor: tensor.to(device))])
-    saver, before, start = Saver(run, 1, 600), held_memory("cpu"), now(device.type)
-    saver.save(1, engine.full_tensors(), {"config": asdict(config)})
+    saver, before, start = Saver(run, 1), held_memory("cpu"), now(device.type)
+    saver.save(1, engine.full_tensors(), {"config": asdict(config), "data": {}})
     pause = time.perf_counter() - start
     saver.wait()
     dist.barrier()

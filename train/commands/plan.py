@@ -31,7 +31,7 @@ def main(argv: list[str]) -> None:
     from ..run.planner import GIB, Planner
     from ..run.resolve import check_stated_layout, resolve_model
 
-    resolve_model(config, stated_keys(arguments.overrides))
+    resolve_model(config, stated_keys(arguments.overrides, arguments.config_dir, arguments.config_name))
     check_stated_layout(config)
     train = config.train
     train.device, train.precision = "cuda", "bf16" if train.precision == "auto" else train.precision

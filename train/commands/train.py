@@ -2,19 +2,22 @@
 
 import os
 import sys
+from pathlib import Path
 
 import hydra
 from hydra.conf import HydraConf
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
 from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from ..cli import errors_as_exit
 from ..launch import forks
-from ..settings.compose import CONFIG_NAME, CONFIG_PACKAGE, brief_errors, quoted, stated_keys
+from ..launch.console import expendable_console
+from ..settings.compose import CONFIG_NAME, CONFIG_PACKAGE, brief_errors, quoted, stated_in_job
 from ..settings.config import Config
-from ..storage.run_folder import new_name
+from ..storage.run_folder import RunFolder, new_name
 
 # The run folder is ours to make, and Hydra adds nothing to it or to the terminal. They are overrides, so
 # that they hold for a user's own primary config too.
@@ -28,53 +31,69 @@ def _is_launched() -> bool:
     return all(name in os.environ for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR"))
 
 
-def job(settings: DictConfig) -> float | None:
-    """Hydra's task. It returns the validation loss, for sweepers to minimise."""
+def job(settings: DictConfig, swept: list[str]) -> float | None:
+    """Hydra's task. It returns the validation loss, for sweepers to minimise.
+
+    `swept` has the keys to which the command line gives several values.
+    """
     context = HydraConfig.get()
-    if context.mode == RunMode.MULTIRUN:  # a job that fails is recorded, and the sweep goes on
-        return _job(settings, context)
-    with errors_as_exit():  # Hydra would add lines of its own to an exception
-        return _job(settings, context)
+    with expendable_console():
+        if context.mode == RunMode.MULTIRUN:  # a job that fails is recorded, and the sweep goes on
+            return _job(settings, context, swept)
+        with errors_as_exit():  # Hydra would add lines of its own to an exception
+            return _job(settings, context, swept)
 
 
-def _job(settings: DictConfig, context: HydraConf) -> float | None:
+def _job(settings: DictConfig, context: HydraConf, swept: list[str]) -> float | None:
+    stated = stated_in_job(context)
     with brief_errors():
+        if _leaves_corpus_to_folder(settings):
+            settings.data.train = None
         config = Config.parse(settings)
     config.check()
-    command = ["megapos", "train", *(word for word in sys.argv[1:] if not _is_ours(word))]
-    if context.mode == RunMode.MULTIRUN:
-        config.run_dir = context.runtime.output_dir
-        command = ["megapos", "train", "--config-dir", config.run_dir, "--config-name", "config"]
-        print(f"\nJob {context.job.num}: {' '.join(context.overrides.task)}", flush=True)
     if not _is_launched():
         forks.warm_up()
     from ..run.job import join_job, run_job
+    from ..storage.sweep import job_folder
 
-    return (join_job if _is_launched() else run_job)(config, stated_keys(context.overrides.task), command)
+    if context.mode == RunMode.MULTIRUN:
+        numbered = Path(context.runtime.output_dir)
+        config.run_dir = str(
+            job_folder(numbered, config, stated, [*swept, *(context.sweeper.get("params") or {})])
+        )
+        elsewhere = "" if Path(config.run_dir) == numbered else f" (in folder {Path(config.run_dir).name})"
+        print(f"\nJob {context.job.num}{elsewhere}: {' '.join(context.overrides.task)}", flush=True)
+    return (join_job if _is_launched() else run_job)(config, stated)
 
 
-def _is_ours(word: str) -> bool:
-    return word in HYDRA_OVERRIDES or word.startswith("hydra.sweep.dir=")
+def _leaves_corpus_to_folder(settings: DictConfig) -> bool:
+    """Some recipes demand a `data.train`. A run that is resumed has one already."""
+    if not (OmegaConf.is_dict(settings.get("data")) and OmegaConf.is_missing(settings.data, "train")):
+        return False
+    return (
+        bool(settings.get("run_dir")) and RunFolder(Path(str(settings.run_dir)).expanduser()).latest.exists()
+    )
 
 
-def _sweep_folder(argv: list[str]) -> str:
+def _sweep_folder(overrides: list[Override]) -> str:
     """A sweep's jobs are numbered folders inside `run_dir`."""
-    given = OverridesParser.create().parse_overrides([word for word in argv if word.startswith("run_dir=")])
+    given = [override for override in overrides if override.key_or_group == "run_dir"]
     if given and given[-1].is_sweep_override():
         raise ValueError(
             "run_dir cannot be swept; give one folder, and each job gets a numbered one inside it"
         )
-    return str(given[-1].value()) if given and given[-1].value() is not None else new_name()
+    folder = given[-1].value() if given else None
+    return new_name() if folder is None else str(Path(str(folder)).expanduser())
 
 
-def _overrides_last(argv: list[str]) -> list[str]:
+def _flags_and_overrides(argv: list[str]) -> tuple[list[str], list[str]]:
     """Hydra's parser takes overrides only in one unbroken run."""
     flags: list[str] = []
     overrides: list[str] = []
     for before, word in zip(["", *argv], argv, strict=False):
         is_override = word[:1] == "~" or ("=" in word and word[0] != "-")
         (overrides if is_override and before not in PATH_FLAGS else flags).append(word)
-    return flags + overrides
+    return flags, overrides
 
 
 def main(argv: list[str]) -> None:
@@ -83,12 +102,27 @@ def main(argv: list[str]) -> None:
     if is_sweep and _is_launched():
         raise ValueError("--multirun starts its own ranks for each job; run it without an outside launcher")
     os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra prints errors itself, at length
-    with brief_errors():
-        folder = _sweep_folder(argv)
-        ours = [*HYDRA_OVERRIDES, f"hydra.sweep.dir={quoted(folder)}"]
-        sys.argv = ["megapos train", *_overrides_last(ours + argv)]
+    with brief_errors(), expendable_console():
+        flags, overrides = _flags_and_overrides(argv)
+        parsed = OverridesParser.create().parse_overrides(overrides)
+        folder, swept = _sweep_folder(parsed), [one.key_or_group for one in parsed if one.is_sweep_override()]
+        if is_sweep:
+            from ..storage.sweep import check_sweep_folder
+
+            check_sweep_folder(Path(folder))
+        sys.argv = [
+            "megapos train",
+            *flags,
+            *HYDRA_OVERRIDES,
+            f"hydra.sweep.dir={quoted(folder)}",
+            *overrides,
+        ]
+
+        def task(settings: DictConfig) -> float | None:
+            return job(settings, swept)
+
         try:
-            hydra.main(f"pkg://{CONFIG_PACKAGE}", CONFIG_NAME, version_base="1.3")(job)()
+            hydra.main(f"pkg://{CONFIG_PACKAGE}", CONFIG_NAME, version_base="1.3")(task)()
         finally:
             if is_sweep:
                 from ..tools.compare import print_results

@@ -42,7 +42,7 @@ def main(argv: list[str]) -> None:
     if config.model.attention_dropout:
         print("model.attention_dropout is off for this check: its draws depend on the layout.")
         config.model.attention_dropout = 0.0
-    config = resolve(config, stated_keys(arguments.overrides))
+    config = resolve(config, stated_keys(arguments.overrides, arguments.config_dir, arguments.config_name))
     open_data(config)
     print(f"Comparing {describe_layout(config)} with one process", flush=True)
     verdict = verify(config)

@@ -93,6 +93,14 @@ class Engine:
         self.update.tally.zero_()
         return loss / max(targets, 1)
 
+    def has_finite_weights(self) -> bool:
+        broken = torch.zeros((), device=self.device)
+        for piece in self.parameters:
+            if piece.description.trains:
+                broken += ~piece.in_kept(piece.bucket.master).sum().isfinite()
+        dist.all_reduce(broken)
+        return not broken.item()
+
     def full_tensors(self) -> Iterator[tuple[str, str, Tensor]]:
         """This rank's share of the state, whole: `model` or `optimizer`, a name, and a copy on the host."""
         return state.full_tensors(self.model, list(self.parameters), self.update)

@@ -8,7 +8,6 @@ happens to see first, which is often a rank that merely lost its peer.
 import logging
 import multiprocessing
 import os
-import re
 import signal
 import sys
 import tempfile
@@ -33,8 +32,11 @@ from torch.distributed.elastic.rendezvous import RendezvousInfo, RendezvousStore
 from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCPRendezvous
 
 from . import forks, rank
-from .liveness import StopRequest, watch_progress
+from .console import expendable_console
+from .liveness import NEVER, Stall, StopRequest, watch_progress
 from .network import ON_LOOPBACK
+
+SETTLING_SECONDS = 2.0  # within which the ranks notice the same stall
 
 
 @dataclass(frozen=True)
@@ -51,13 +53,14 @@ class _Job:
 class _Report:
     time: float
     result: Any = None
-    error: str | None = None
+    error: str | Stall | None = None
 
 
+@expendable_console()
 def _run_rank(job: _Job, environment: dict[str, str], store_path: str, parent: Connection) -> None:
-    def fail(error: str) -> None:
-        parent.send(_Report(time.time(), error=error))
-        rank.leave(1)
+    def report_stall(stall: Stall) -> None:
+        """The rank stays until it is killed, or the others would report a lost peer instead."""
+        parent.send(_Report(time.time(), error=stall))
 
     def die_with_parent() -> None:
         wait([parent])  # it sends nothing, so this returns when its end closes
@@ -67,15 +70,16 @@ def _run_rank(job: _Job, environment: dict[str, str], store_path: str, parent: C
     os.environ.clear()
     os.environ.update(environment)
     threading.Thread(target=die_with_parent, daemon=True).start()
-    watch_progress(job.timeout, fail)
+    watch_progress(job.timeout, report_stall)
     try:
         store = dist.FileStore(store_path, job.ranks)
-        device = rank.join(job.device, job.timeout, store, shared_memory=job.shared_memory)
+        device = rank.join(job.device, NEVER.total_seconds(), store, shared_memory=job.shared_memory)
         result = job.function(device, *job.arguments)
         dist.all_gather_object([None] * job.ranks, None)  # nobody hangs up on a rank that is still talking
         parent.send(_Report(time.time(), result))
     except BaseException as error:
-        fail(rank.describe_failure(error))
+        parent.send(_Report(time.time(), error=rank.describe_failure(error)))
+        rank.leave(1)
     rank.leave(0)
 
 
@@ -146,28 +150,38 @@ class _Agent(SimpleElasticAgent):
                 self.reports[index] = None
 
     def _first_failure(self) -> str:
-        """A rank that died silently comes before those that raised. One that never fails is stalled."""
+        """A rank that died silently comes before those that raised."""
         self._listen(0)
         if dead := [index for index, report in self.reports.items() if report is None]:
             self.processes[dead[0]].join(5)
             code = self.processes[dead[0]].exitcode or 0
             how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
             return f"rank {dead[0]} {how}" + ", perhaps for want of memory" * (code == -signal.SIGKILL)
-        errors = [
+        _, index, error = min(
             (report.time, i, report.error) for i, report in self.reports.items() if report and report.error
-        ]
-        _, index, error = min(errors)
-        if re.search("Timed out waiting|wait timeout", error.partition("\n")[0], re.IGNORECASE):
-            time.sleep(2)  # the other ranks that are only waiting time out as well
-            self._listen(0)
-            if stalled := [i for i in range(self.job.ranks) if i not in self.reports]:
-                return (
-                    f"rank {stalled[0]} stalled: rank {index} waited {self.job.timeout:g} s for it; "
-                    "raise launch.timeout if a step or a save can take longer"
-                )
+        )
+        if isinstance(error, Stall):
+            return self._stalled_rank()
+        if error.startswith("FloatingPointError"):  # the same steps would diverge again
+            self._remaining_restarts = 0
         if error.startswith(("ValueError", "OSError", "FloatingPointError", "megapos.")):
             error = error.partition("\nTraceback")[0].partition(": ")[2]  # these say all there is to know
         return f"rank {index} failed: {error.rstrip()}"
+
+    def _stalled_rank(self) -> str:
+        """One stalled rank soon holds up all. It is the one that waits for nobody, or cannot even report."""
+        deadline = time.monotonic() + SETTLING_SECONDS
+        while len(self.reports) < self.job.ranks and time.monotonic() < deadline:
+            self._listen(0.1)
+        stalls = {i: r.error for i, r in sorted(self.reports.items()) if r and isinstance(r.error, Stall)}
+        busy = [index for index, stall in stalls.items() if not stall.is_waiting]
+        silent = [index for index in range(self.job.ranks) if index not in self.reports]
+        suspects = busy or silent or list(stalls)
+        stack = f"\n{stalls[suspects[0]].stack.rstrip()}" if suspects[0] in stalls else ""
+        return (
+            f"rank {' or '.join(map(str, suspects))} stalled, with no progress in launch.timeout="
+            f"{self.job.timeout:g} s; raise that if a step or a save can take longer{stack}"
+        )
 
     def _record_worker_events(self, result: RunResult) -> None:
         """There is no event log to write to."""

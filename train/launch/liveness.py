@@ -9,10 +9,17 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
+TICK_SECONDS = 0.5
+START_UP_SECONDS = 5.0  # granted on top of the timeout until the first progress
+COMMUNICATION = ("torch/distributed/", "deepspeed/comm/", "launch/shared_memory.py")
+# The timeout of every process group. Their clocks run on while a job is suspended, so stalls are left to
+# `watch_progress`.
+NEVER = timedelta(days=365)
 
-_last_progress = time.monotonic()
+_progress = 0
 
 
 @dataclass
@@ -34,7 +41,9 @@ def stop_requests(at_once: Callable[[], None] = lambda: os._exit(130)) -> Iterat
         if request.interrupts > 1:
             at_once()
 
-    earlier = {number: signal.signal(number, note) for number in STOP_SIGNALS}
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    heeded = [number for number in STOP_SIGNALS if not (number == signal.SIGHUP and under_nohup)]
+    earlier = {number: signal.signal(number, note) for number in heeded}
     mask = signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)  # ranks start with them blocked
     try:
         yield request
@@ -45,21 +54,40 @@ def stop_requests(at_once: Callable[[], None] = lambda: os._exit(130)) -> Iterat
 
 
 def note_progress() -> None:
-    global _last_progress
-    _last_progress = time.monotonic()
+    global _progress
+    _progress += 1
 
 
-def watch_progress(timeout: float, fail: Callable[[str], None]) -> None:
-    """Call `fail` from another thread, with the main thread's stack, once progress has stopped.
+@dataclass(frozen=True)
+class Stall:
+    """A rank has made no progress for `seconds`. `is_waiting` says that another rank holds it up."""
 
-    It waits a little longer than a collective does, since the ranks that time out in one are not at fault.
+    seconds: float
+    is_waiting: bool
+    stack: str
+
+    def __str__(self) -> str:
+        cause = "it waited for another rank" if self.is_waiting else "it stalled"
+        return f"{cause}, with no progress in launch.timeout={self.seconds:g} s\n{self.stack}"
+
+
+def watch_progress(timeout: float, fail: Callable[[Stall], None]) -> None:
+    """Call `fail` from another thread once progress has stopped for `timeout` seconds.
+
+    It counts its own ticks instead of reading a clock, so the time for which a job is suspended never counts.
     """
 
     def watch() -> None:
-        while (left := _last_progress + timeout + 5 - time.monotonic()) > 0:
-            time.sleep(left)
-        stack = traceback.format_stack(sys._current_frames()[threading.main_thread().ident or 0])
-        fail(f"it stalled, with no progress in launch.timeout={timeout:g} s\n{''.join(stack)}")
+        seen, idle = _progress, -START_UP_SECONDS
+        while idle < timeout:
+            time.sleep(TICK_SECONDS)
+            seen, idle = _progress, idle + TICK_SECONDS if _progress == seen else 0.0
+        stack = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])
+        fail(Stall(timeout, _is_waiting(stack[-1]), "".join(stack.format())))
 
-    note_progress()
     threading.Thread(target=watch, daemon=True).start()
+
+
+def _is_waiting(frame: traceback.FrameSummary) -> bool:
+    """Whether the innermost call of a stack is a collective, or the wait for one."""
+    return any(place in frame.filename for place in COMMUNICATION) or ".wait(" in (frame.line or "")

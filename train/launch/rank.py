@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from ..settings import hardware
 from . import gpus, network, rendezvous
+from .liveness import NEVER
 from .shared_memory import register as register_shared_memory
 
 
@@ -87,6 +88,11 @@ def _time_limit(seconds: float, message: str) -> Iterator[None]:
         yield
     finally:
         timer.cancel()
+
+
+def wait_without_limit() -> None:
+    """Take the timeout of joining off the collectives of all ranks, once `watch_progress` has taken over."""
+    dist.distributed_c10d._set_pg_timeout(NEVER)
 
 
 def describe_failure(error: BaseException) -> str:

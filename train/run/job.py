@@ -3,10 +3,9 @@
 import errno
 import os
 import sys
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Collection
+from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,71 +13,78 @@ import torch.distributed as dist
 
 from ..launch import rank
 from ..launch.agent import launch
-from ..launch.liveness import stop_requests, watch_progress
+from ..launch.liveness import Stall, stop_requests, watch_progress
 from ..settings import hardware
 from ..settings.config import Config
-from ..storage.run_folder import RunFolder, check_same_experiment, new_name
-from .outcome import Outcome, conclude
-from .resolve import open_data, resolve
+from .outcome import Outcome, already_done, conclude
+from .preparation import Job, prepared
+from .resume import joining_settings
 
 
-def run_job(config: Config, stated: Collection[str] = (), command: Sequence[str] = ()) -> float | None:
-    """Start ranks here and train. A run that a signal stops early exits the process, as the signal would."""
-    with _prepared(config, stated, launched=0) as (config, outcome):
-        if outcome is None:
-            options: dict[str, Any] = {"device": config.train.device, **vars(config.launch)}
-            with stop_requests(at_once=lambda: sys.exit(130)) as stop:
-                outcome = launch(_train, (config,), ranks=config.parallel.ranks, stop=stop, **options)
-            outcome = replace(outcome, stop_signal=stop.signal or outcome.stop_signal)
-            conclude(config, outcome, command)
+def run_job(command: Config, stated: Collection[str] = ()) -> float | None:
+    """Start ranks here and train. A run that a signal stops early exits the process, as the signal would.
+
+    `stated` has the keys of `command` that the user wrote. A run that is resumed takes only those from it.
+    """
+    with prepared(command, stated) as job:
+        if job.finished:
+            return already_done(job.config, job.finished).val_loss
+        config = job.config
+        options: dict[str, Any] = {"device": config.train.device, **vars(config.launch)}
+        with stop_requests(at_once=lambda: sys.exit(130)) as stop:
+            outcome = launch(_train, (job,), ranks=config.parallel.ranks, stop=stop, **options)
+        outcome = replace(outcome, stop_signal=stop.signal or outcome.stop_signal)
+        conclude(job, outcome)
     return _result(outcome)
 
 
-def join_job(config: Config, stated: Collection[str] = (), command: Sequence[str] = ()) -> float | None:
+def join_job(command: Config, stated: Collection[str] = ()) -> float | None:
     """Be one of the ranks that an outside launcher has started. Rank 0's config is everyone's."""
     index, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 
-    def fail(error: str) -> None:
+    def fail(error: str | Stall) -> None:
         print(f"error: rank {index} failed: {error}", file=sys.stderr)
         rank.leave(1)
 
     # A rank may see its own GPU alone. That there is one for each rank is checked as they join.
-    device_type = hardware.choose_device(config.train.device, ranks=1)
-    device = rank.join(device_type, config.launch.timeout)
+    device_name, timeout = joining_settings(command, stated)
+    device = rank.join(hardware.choose_device(device_name, ranks=1), timeout)
     with ExitStack() as stack:
         shared: list[Any] = [None]
         try:
             if index == 0:
-                shared = [stack.enter_context(_prepared(config, stated, launched=size))]
+                shared = [stack.enter_context(prepared(command, stated, launched=size))]
         finally:
             dist.broadcast_object_list(shared, device=torch.device("cpu"))
-        if shared[0] is None:
+        if (job := shared[0]) is None:
             sys.exit(1)  # rank 0 says why
-        config, outcome = shared[0]
-        if outcome is None:
-            watch_progress(config.launch.timeout, fail)
+        if job.finished:
+            outcome = already_done(job.config, job.finished, quiet=index > 0)
+        else:
+            watch_progress(job.config.launch.timeout, fail)
+            rank.wait_without_limit()
             try:
-                outcome = _train(device, config)
+                outcome = _train(device, job)
             except Exception as error:
                 fail(rank.describe_failure(error))
             if index == 0:
-                conclude(config, outcome, command)
+                conclude(job, outcome)
             # Wait for rank 0, which the launcher would end once another rank exits with a signal's code.
             dist.all_reduce(torch.zeros(()))
     dist.destroy_process_group()
     return _result(outcome)
 
 
-def _train(device: torch.device, config: Config) -> Outcome:
+def _train(device: torch.device, job: Job) -> Outcome:
     from .loop import train  # it imports DeepSpeed, which must first be told the device
 
     try:
-        return train(device, config)
+        return train(device, job)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
         raise OSError(
-            f"there is no room left in {config.run_dir}; free some, and run the same command again"
+            f"there is no room left in {job.config.run_dir}; free some, and run the same command again"
         ) from error
 
 
@@ -86,29 +92,3 @@ def _result(outcome: Outcome) -> float | None:
     if outcome.stop_signal:
         sys.exit(128 + outcome.stop_signal)
     return outcome.val_loss
-
-
-@contextmanager
-def _prepared(
-    config: Config, stated: Collection[str], launched: int
-) -> Iterator[tuple[Config, Outcome | None]]:
-    """Check all that needs no ranks, and hold the run's folder. Only a finished run has an outcome."""
-    config = resolve(
-        replace(config, run_dir=str(Path(config.run_dir or new_name()).expanduser())), stated, launched
-    )
-    tokenizer, data = open_data(config)
-    run = RunFolder(str(config.run_dir))
-    with run.claimed():
-        # Reading every byte is left to the ranks, unless there will be none.
-        checkpoint, _ = run.newest_checkpoint(
-            lambda found: found.damage() if found.step >= config.last_step else []
-        )
-        if checkpoint is not None:
-            check_same_experiment(checkpoint, config, data.identity)
-        if checkpoint is not None and checkpoint.step >= config.last_step:
-            state = "is finished" if checkpoint.step >= config.train.steps else "has reached train.stop_at"
-            print(f"The run in {run.path} {state} at step {checkpoint.step}; nothing was changed.")
-            yield config, Outcome(checkpoint.step, checkpoint.manifest["val_loss"])
-        else:
-            run.describe(config, tokenizer, resumed=checkpoint is not None)
-            yield config, None

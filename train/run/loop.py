@@ -1,9 +1,8 @@
 """The training loop that every rank runs."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import asdict
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -11,45 +10,61 @@ import torch
 import torch.distributed as dist
 
 from megapos.checkpoint import Checkpoint
+from megapos.data.dataset import Dataset
+from megapos.data.resume import data_differences
 from megapos.parallel.grid import Grid
 
 from ..engine.engine import Engine
-from ..launch.liveness import stop_requests
+from ..launch.liveness import NEVER, stop_requests
 from ..settings.config import Config
 from ..storage.run_folder import RunFolder
 from ..storage.saver import Saver
-from . import feed
-from .outcome import Outcome
-from .progress import Progress
+from . import feed, health
+from .outcome import Outcome, resume_command
+from .preparation import Job
+from .progress import DivergedError, Progress
 from .report import Report, header
 from .resolve import open_data
+from .resume import resume_notes
 from .stopping import StopVote
 
 
-def train(device: torch.device, config: Config) -> Outcome:
-    """Train a resolved config from its newest good checkpoint, or from the start."""
-    run, first_rank = RunFolder(str(config.run_dir)), dist.get_rank() == 0
-    _, data = open_data(config)
+def train(device: torch.device, job: Job) -> Outcome:
+    """Train from the newest good checkpoint, or from the start."""
+    config, first_rank = job.config, dist.get_rank() == 0
+    run = RunFolder(str(config.run_dir))
+    data = _checked_data(job)
     checkpoint, problems = run.newest_checkpoint(shared_damage)
     engine = start_engine(config, device, checkpoint)
-    saver = Saver(run, config.checkpoint.keep, config.launch.timeout)
     progress = Progress(engine, checkpoint)
+    if first_rank:
+        run.rewind(progress.step)
+    saver = Saver(run, config.checkpoint.keep)
+
+    with stop_requests() as request, Report(job, device, progress.step, first_rank) as report:
+        report.say(header(config, engine.parameter_count))
+        damaged = [f"Damaged checkpoint: {problem}" for problem in problems]
+        for line in [*job.notes, *damaged, *(resume_notes(checkpoint, config) if checkpoint else ())]:
+            report.say(line)
+        try:
+            with closing(saver):
+                return _run_steps(job, engine, data, progress, report, saver, StopVote(request))
+        except DivergedError as error:
+            message = health.retreat(error, config, progress, checkpoint)
+            report.log(message)
+            raise FloatingPointError(message) from None
+
+
+def _run_steps(
+    job: Job, engine: Engine, data: Dataset, progress: Progress, report: Report, saver: Saver, vote: StopVote
+) -> Outcome:
+    config = job.config
+    record = {"config": asdict(config), "data": job.data, "directory": str(Path.cwd())}
     step, val_loss, stop_signal = progress.step, progress.val_loss, 0
     steps = range(step + 1, config.last_step + 1)
-    if first_rank:
-        run.rewind(step)
-
-    with (
-        stop_requests() as request,
-        Report(config, device, step, first_rank) as report,
-        _profiler(config, run.path / "profile") as mark_step,
-    ):
-        vote = StopVote(request)
-        report.say(header(config, engine.parameter_count))
-        for line in _resume_notes(config, checkpoint, problems):
-            report.say(line)
+    with _profiler(config, saver.run.path / "profile") as mark_step:
         for step, batches in zip(
-            steps, feed.training_batches(data, config, engine.grid, device, steps), strict=True
+            steps, feed.training_batches(data, config, engine.grid, engine.device, steps), strict=True
         ):
             progress.pending.append(engine.train_step(step, batches))
             report.advance(step)
@@ -58,30 +73,42 @@ def train(device: torch.device, config: Config) -> Outcome:
 
             is_last, val_loss = step == config.last_step, None
             logs = is_last or _due(step, config.train.log_every)
+            validates = is_last or _due(step, config.train.eval_every)
             stop_signal = 0 if is_last else vote.after_step(is_due=logs)
-            saving = is_last or stop_signal or _due(step, config.checkpoint.every)
+            is_leaving = is_last or stop_signal > 0
+            saves = is_leaving or _due(step, config.checkpoint.every)
+            if logs or validates or saves:
+                progress.read(report)
+                saver.vouch_until(progress.healthy_until)
             if logs:
-                report.training(step, progress.measure(report))
-            if is_last or _due(step, config.train.eval_every):
+                report.training(step, progress.measure())
+            if validates:
                 val_loss = feed.validate(engine, data)
                 report.validation(step, val_loss)
-            if saving:
-                record = {
-                    "config": asdict(config),
-                    "data": data.identity,
-                    **progress.record(report, val_loss),
-                }
+                health.require_finite(val_loss, step)
+            if saves and health.is_worth_saving(progress, data, val_loss, is_leaving):
                 report.sync()
-                saver.save(step, engine.full_tensors(), record)
+                saver.save(step, engine.full_tensors(), record | progress.record(val_loss))
             if stop_signal:
                 break
-        saver.wait()
+    if val_loss is not None and not progress.failed_in_a_row:  # no later step will vouch for the last one
+        saver.vouch_until(step)
     return Outcome(step, val_loss, stop_signal)
 
 
+def _checked_data(job: Job) -> Dataset:
+    """The files may have changed since the job was prepared: before a restart, or on another node."""
+    _, data = open_data(job.config, job.tokenizer)
+    if differences := data_differences(job.data, data):
+        raise ValueError(
+            f"the data changed after the run had started: {'; '.join(differences)}. Put the earlier files "
+            f"back, and go on with `{resume_command(job.config)}`"
+        )
+    return data
+
+
 def start_engine(config: Config, device: torch.device, checkpoint: Checkpoint | None = None) -> Engine:
-    parallel = config.parallel
-    grid = Grid(parallel.tensor, parallel.pipeline, timeout=timedelta(seconds=config.launch.timeout))
+    grid = Grid(config.parallel.tensor, config.parallel.pipeline, timeout=NEVER)
     if checkpoint is not None:
         engine = Engine(config, grid, device, checkpoint.tensors("model"))
         engine.load_optimizer(checkpoint.tensors("optimizer"))
@@ -102,19 +129,6 @@ def shared_damage(checkpoint: Checkpoint) -> list[str]:
     found: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(found, checkpoint.damage(slice(dist.get_rank(), None, len(found))))
     return [problem for problems in found for problem in problems]
-
-
-def _resume_notes(config: Config, checkpoint: Checkpoint | None, problems: list[str]) -> Iterator[str]:
-    yield from (f"Damaged checkpoint: {problem}" for problem in problems)
-    if checkpoint is None:
-        return
-    yield f"Resuming from step {checkpoint.step}"
-    saved = checkpoint.manifest["config"]
-    if (before := saved["train"]["steps"]) != config.train.steps:
-        yield f"train.steps was {before}; the rate now follows the schedule of {config.train.steps} steps"
-    for key, value in asdict(config.optim).items():
-        if saved["optim"].get(key, value) != value:
-            yield f"optim.{key} was {saved['optim'][key]} and is now {value}"
 
 
 @contextmanager

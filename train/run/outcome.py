@@ -1,17 +1,15 @@
 """How a run ended, and what the user is told about it."""
 
-import re
-import shlex
 import signal
-from collections.abc import Sequence
 from dataclasses import dataclass
 
-from megapos.data.dataset import knows_tokenizer, tokenizer_for
+from megapos.checkpoint import Checkpoint
 from megapos.data.tokenizer import ByteTokenizer, Tokenizer
 
-from ..settings.compose import quoted
+from ..settings.compose import as_override
 from ..settings.config import Config
 from ..settings.costs import token_flops
+from .preparation import Job
 
 PROMPT = "The"
 SAMPLE_FLOPS = 1e9  # a model that needs more for a token is too slow to sample from on the CPU
@@ -26,21 +24,30 @@ class Outcome:
     stop_signal: int = 0
 
 
-def conclude(config: Config, outcome: Outcome, command: Sequence[str]) -> None:
-    """Print the closing lines. `command` is what the user ran."""
+def already_done(config: Config, checkpoint: Checkpoint, quiet: bool = False) -> Outcome:
+    """The outcome of a run that was at its last step before this start."""
+    if not quiet:
+        state = "is finished" if checkpoint.step >= config.train.steps else "has reached train.stop_at"
+        print(f"The run in {config.run_dir} {state} at step {checkpoint.step}; nothing was changed.")
+    return Outcome(checkpoint.step, checkpoint.manifest["val_loss"])
+
+
+def resume_command(config: Config) -> str:
+    return f"megapos train {as_override('run_dir', str(config.run_dir))}"
+
+
+def conclude(job: Job, outcome: Outcome) -> None:
+    """Print the closing lines."""
+    config, tokenizer = job.config, job.tokenizer if job.knows_tokenizer else None
     if outcome.stop_signal and outcome.step < config.last_step:
         print(f"Stopped by {signal.Signals(outcome.stop_signal).name} and saved step {outcome.step}.")
     elif outcome.val_loss is not None:
-        tokenizer = tokenizer_for(config.data) if knows_tokenizer(config.data) else None
         unit = "byte" if isinstance(tokenizer, ByteTokenizer) else "token"
         print(f"Validation loss {outcome.val_loss:.4f} nats a {unit} after step {outcome.step}")
         if tokenizer is not None and _can_sample(config, tokenizer):
             print(f"Sample:\n{_sample(config, tokenizer)}\n")
     if outcome.step < config.train.steps:
-        run_dir = str(config.run_dir)
-        words = [word for word in command if not word.startswith(("run_dir=", "train.stop_at="))]
-        words.append(f"run_dir={run_dir if re.fullmatch(r'[-./0-9A-Z_a-z]+', run_dir) else quoted(run_dir)}")
-        print(f"Resume with: {shlex.join(words)}")
+        print(f"Resume with: {resume_command(config)}")
     print(f"Run folder: {config.run_dir}", flush=True)
 
 
@@ -57,12 +64,13 @@ def _can_sample(config: Config, tokenizer: Tokenizer) -> bool:
 def _sample(config: Config, tokenizer: Tokenizer) -> str:
     """From the checkpoint, so that the layout does not matter."""
     from megapos.models.generation import generate
-    from megapos.models.pretrained import load_pretrained
+    from megapos.models.pretrained import load_pretrained, open_run
 
-    model, prompt = load_pretrained(str(config.run_dir)), tokenizer.encode(PROMPT)
+    model, prompt = load_pretrained(open_run(str(config.run_dir))), tokenizer.encode_prompt(PROMPT)
     tokens = generate(
         model, prompt, config.train.sample_tokens, temperature=0.8, vocab_size=tokenizer.vocab_size
     )
-    text = tokenizer.decode([*prompt, *tokens]).replace(tokenizer.end_of_text, "\n\n")
+    shown = [*prompt[len(tokenizer.opening_ids) :], *tokens]
+    text = tokenizer.decode(shown).replace(tokenizer.end_of_text, "\n\n")
     # An untrained model writes control codes, which a terminal would obey.
     return "".join(c if c.isprintable() or c == "\n" else " " for c in text).strip()

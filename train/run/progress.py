@@ -1,5 +1,6 @@
 """Counts a run's steps, skips and seconds without making the host wait in every step."""
 
+import math
 import time
 from typing import Any
 
@@ -12,37 +13,51 @@ from ..engine.engine import Engine
 from .report import Report
 
 
+class DivergedError(Exception):
+    """Training cannot go on from these weights. All ranks raise it at the same point."""
+
+
 class Progress:
-    """Holds the steps' outcomes on the device until a line of metrics or a checkpoint needs them."""
+    """Holds the steps' outcomes on the device until a line of metrics or a checkpoint needs them.
+
+    Attributes:
+        failed_in_a_row: how many of the last steps had a loss or a gradient that was not finite.
+    """
 
     def __init__(self, engine: Engine, checkpoint: Checkpoint | None) -> None:
         saved = {} if checkpoint is None else checkpoint.manifest
         self.engine, self.pending = engine, list[Tensor]()
         self.step, self.val_loss = saved.get("step", 0), saved.get("val_loss")
         self.skipped, self.seconds = saved.get("skipped_steps", 0), saved.get("seconds", 0.0)
-        self._in_a_row = 0
+        self.failed_in_a_row = 0
         self._since = self.step, time.perf_counter()
 
-    def _read(self, report: Report) -> tuple[float, float]:
-        """The last step's loss and gradient norm."""
-        for _, _, skipped in torch.stack(self.pending).tolist() if self.pending else ():
+    @property
+    def healthy_until(self) -> int:
+        """The last step whose weights have gone on to give a finite loss and gradient."""
+        return self.step - self.failed_in_a_row - 1
+
+    def read(self, report: Report) -> None:
+        """Wait for the pending steps, and count them."""
+        outcomes = torch.stack(self.pending).tolist() if self.pending else []
+        self.pending.clear()
+        for loss, _, skipped in outcomes:
             self.step += 1
             self.skipped += int(skipped)
-            self._in_a_row = self._in_a_row + 1 if skipped else 0
+            self.failed_in_a_row = self.failed_in_a_row + 1 if skipped or not math.isfinite(loss) else 0
             if skipped:
                 report.say(f"step {self.step} skipped: its gradient is not finite")
-            if self._in_a_row >= self.engine.config.train.max_skipped:
-                raise FloatingPointError(
-                    f"the gradient was not finite in {self._in_a_row} steps in a row, "
-                    f"up to step {self.step}; lower optim.lr, or use train.precision=bf16 or fp32"
-                )
-        self.pending.clear()
-        loss, norm, _ = self.engine.update.outcome.tolist()
-        return loss, norm
+            if self.failed_in_a_row >= self.engine.config.train.max_skipped:
+                raise DivergedError(self.describe_failures())
 
-    def measure(self, report: Report) -> dict[str, float]:
+    def describe_failures(self) -> str:
+        steps = f"{self.failed_in_a_row} steps in a row, up to step {self.step}"
+        return f"the loss or the gradient was not finite in {steps}"
+
+    def measure(self) -> dict[str, float]:
+        """A line of metrics for the last step, which must have been read."""
         config = self.engine.config
-        loss, norm = self._read(report)
+        loss, norm, _ = self.engine.update.outcome.tolist()
         (step, then), now = self._since, time.perf_counter()
         self._since, self.seconds = (self.step, now), self.seconds + now - then
         values = {
@@ -58,7 +73,6 @@ class Progress:
             {"loss_scale": self.engine.update.loss_scale.item()} if self.engine.update.is_scaled else {}
         )
 
-    def record(self, report: Report, val_loss: float | None) -> dict[str, Any]:
-        self._read(report)
+    def record(self, val_loss: float | None) -> dict[str, Any]:
         seconds = self.seconds + time.perf_counter() - self._since[1]
         return {"val_loss": val_loss, "skipped_steps": self.skipped, "seconds": seconds}

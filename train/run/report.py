@@ -17,8 +17,10 @@ from ..settings import hardware
 from ..settings.config import Config
 from ..settings.costs import token_flops
 from ..storage.run_folder import RunFolder
+from .preparation import Job
 
 PIPE_INTERVAL = 2.0  # seconds between progress lines when the output is not a terminal
+LONGEST_FORECAST = 1e13  # seconds; a `timedelta` holds little more
 
 
 def describe_layout(config: Config) -> str:
@@ -47,9 +49,9 @@ def header(config: Config, parameters: int) -> str:
 class Report:
     """Everything that a run says. On any rank but the first, `active` is false and it says nothing."""
 
-    def __init__(self, config: Config, device: torch.device, start: int, active: bool) -> None:
-        self.config, self.device, self.start, self.active = config, device, start, active
-        self.run = RunFolder(str(config.run_dir))
+    def __init__(self, job: Job, device: torch.device, start: int, active: bool) -> None:
+        self.config, self.device, self.start, self.active = job.config, device, start, active
+        self.run, self._wandb_id = RunFolder(str(job.config.run_dir)), job.wandb_id
         self._open = ExitStack()
         self._board: Any = None
         self._wandb: Any = None
@@ -60,8 +62,8 @@ class Report:
             return self
         log = self.config.log
         self._metrics = self._open.enter_context(self.run.metrics.open("a", buffering=1))
-        self._log = self._open.enter_context((self.run.path / "train.log").open("a", 1, "utf-8"))
-        (self.run.path / "environment.json").write_text(json.dumps(hardware.describe(self.device), indent=1))
+        self._log = self._open.enter_context(self.run.log.open("a", 1, "utf-8"))
+        self.run.environment.write_text(json.dumps(hardware.describe(self.device), indent=1))
         if log.tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 
@@ -71,6 +73,7 @@ class Report:
             import wandb
 
             options: dict[str, Any] = {"name": self.run.path.name, "settings": wandb.Settings(silent=True)}
+            options |= {"id": self._wandb_id, "resume": "allow"}
             self._wandb = wandb.init(
                 project=log.wandb, dir=self.run.path, config=asdict(self.config), **options
             )
@@ -86,9 +89,14 @@ class Report:
     def __exit__(self, *error: Any) -> None:
         self._open.close()
 
-    def say(self, text: str) -> None:
+    def log(self, text: str) -> None:
+        """Write to `train.log` alone."""
         if self.active:
             print(text, file=self._log)
+
+    def say(self, text: str) -> None:
+        self.log(text)
+        if self.active:
             self._console.print(text)
 
     def advance(self, step: int) -> None:
@@ -105,7 +113,8 @@ class Report:
             values["mfu"] = values["tflops"] / (peak * ranks)
         values["peak_memory"] = hardware.peak_memory(self.device)
         self._record(step, values)
-        left = timedelta(seconds=round((self.config.last_step - step) * self.config.step_tokens / speed))
+        seconds_left = (self.config.last_step - step) * self.config.step_tokens / speed
+        left = timedelta(seconds=round(min(seconds_left, LONGEST_FORECAST)))
         status = f"loss {values['loss']:.4f}  {speed:,.0f} tokens/s  {left} left"
         self._bar.update(self._task, description=status)
         line = f"step {step}/{self.config.train.steps}  {status}"

@@ -4,18 +4,17 @@ import copy
 import importlib.util
 from collections.abc import Collection
 from dataclasses import asdict, replace
-from pathlib import Path
 
 import torch
 
-from megapos.data.dataset import Dataset, tokenizer_for
+from megapos.data.dataset import Dataset, knows_tokenizer, tokenizer_for
 from megapos.data.tokenizer import Tokenizer, load_tokenizer
 from megapos.layers.architecture import Architecture, divisors, require_divisor
 from megapos.optim.decay import weight_decay_groups
 
 from ..engine.model import construct
 from ..settings import costs, hardware
-from ..settings.config import Config, ParallelConfig, load_target
+from ..settings.config import DERIVED, Config, ParallelConfig, load_target
 from .planner import Planner
 
 CPU_MICRO_BATCH_TOKENS = 4096
@@ -29,17 +28,21 @@ def resolve(config: Config, stated: Collection[str] = (), launched: int = 0) -> 
     """A copy with no `auto` and no 0 that stands for something else.
 
     Args:
-        stated: the keys that the user typed.
+        stated: the keys that the user wrote.
         launched: how many ranks an outside launcher has started, if one has.
     """
     config = copy.deepcopy(config)
     config.check()
     resolve_model(config, stated)
+    return resolve_training(config, launched)
+
+
+def resolve_training(config: Config, launched: int = 0) -> Config:
+    """The second half of `resolve`, for a config whose model is complete."""
+    config = copy.deepcopy(config)
     _check_extras(config)
-    if config.optim.lr is None:  # near the rates of GPT-3's smaller models
-        config.optim.lr = round(
-            min(6e-3, 0.5 / config.model.hidden) / (10 if config.model.init_from else 1), 7
-        )
+    if config.optim.lr is None:
+        config.optim.lr = usual_learning_rate(config)
     train, parallel = config.train, config.parallel
     check_stated_layout(config)
     # A rank of an outside launcher may see only its own GPU.
@@ -62,15 +65,21 @@ def resolve_model(config: Config, stated: Collection[str] = ()) -> None:
     config.model = config.model.completed()
 
 
+def usual_learning_rate(config: Config) -> float:
+    """Near the rates of GPT-3's smaller models."""
+    return round(min(6e-3, 0.5 / config.model.hidden) / (10 if config.model.init_from else 1), 7)
+
+
 def _adopt_source(config: Config, stated: Collection[str]) -> None:
+    """Take its architecture and its tokenizer, and name the very revision or checkpoint that was opened."""
     from megapos.models.pretrained import open_source
 
     name = str(config.model.init_from)
-    resumed = config.run_dir is not None and any(Path(config.run_dir).glob("checkpoints/step_*"))
-    source = open_source(str(config.run_dir) if resumed else name)  # the first source may be gone by now
+    source = open_source(name)
+    source.check_class(config.model._target_)
     for key, default in asdict(Architecture()).items():
         value, theirs = getattr(config.model, key), getattr(source.architecture, key)
-        chosen = value != default or f"model.{key}" in stated
+        chosen = value != default or (f"model.{key}" in stated and f"model.{key}" not in DERIVED)
         if not chosen and (key == "context" or key not in USERS_TO_SET):
             setattr(config.model, key, theirs)
         elif key not in USERS_TO_SET and value != theirs:
@@ -81,6 +90,9 @@ def _adopt_source(config: Config, stated: Collection[str]) -> None:
     if ours and theirs and load_tokenizer(ours).identity != load_tokenizer(theirs).identity:
         raise ValueError(f"data.tokenizer={ours} is not that of model.init_from={name}; leave it unset")
     config.data.tokenizer = ours or theirs
+    if theirs is None and knows_tokenizer(config.data):  # a checkpoint may have been copied without it
+        source.check_tokenizer(tokenizer_for(config.data))
+    config.model.init_from = source.name
 
 
 def _check_extras(config: Config) -> None:
@@ -102,6 +114,7 @@ def _check_extras(config: Config) -> None:
 def check_stated_layout(config: Config) -> None:
     """Refuse what is wrong whatever is chosen for the rest."""
     parallel, model, train = config.parallel, config.model, config.train
+    config.check_layout()
     model.check_tensor_size(parallel.tensor or 1)
     if parallel.pipeline > model.layers:
         raise ValueError(
@@ -160,8 +173,9 @@ def _resolve_compile(config: Config) -> None:
         train.compile = flops > COMPILE_FLOPS[train.device] and hardware.can_compile(train.device)
 
 
-def open_data(config: Config) -> tuple[Tokenizer, Dataset]:
-    model, tokenizer = config.model, tokenizer_for(config.data)
+def open_data(config: Config, tokenizer: Tokenizer | None = None) -> tuple[Tokenizer, Dataset]:
+    """By default with the tokenizer that the config names."""
+    model, tokenizer = config.model, tokenizer or tokenizer_for(config.data)
     sizes = {"context": model.context, "vocab_size": model.vocab_size}
     return tokenizer, Dataset(
         config.data, tokenizer, masked=model.kind == "bert", seed=config.train.seed, **sizes

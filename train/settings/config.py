@@ -1,10 +1,12 @@
 """The typed schema behind the Hydra tree. It imports no torch, so that `--help` answers at once."""
 
+import copy
 import difflib
 import math
 import pkgutil
 import sys
-from dataclasses import asdict, dataclass, field
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any, cast
 
 from hydra.core.config_store import ConfigStore
@@ -160,14 +162,28 @@ class Config:
     launch: LaunchConfig = field(default_factory=LaunchConfig)
     log: LogConfig = field(default_factory=LogConfig)
     run_dir: str | None = None
-    """The run's folder. None makes a new one under `runs/`; one that holds a checkpoint is resumed."""
+    """The run's folder. None makes a new one under `runs/`; one that holds a run is resumed."""
 
     @classmethod
     def parse(cls, settings: Any) -> "Config":
         """Check the keys and types of a mapping or a `DictConfig`."""
         if OmegaConf.is_config(settings):
             settings = OmegaConf.to_container(settings, throw_on_missing=True)
-        return cast(Config, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(cls), settings)))
+        typed = OmegaConf.merge(OmegaConf.structured(cls), _with_whole_numbers(settings))
+        return cast(Config, OmegaConf.to_object(typed))
+
+    def settings(self) -> dict[str, Any]:
+        """A copy of each setting of each section, under a key such as `train.steps` or `model.args`."""
+        sections = asdict(self)
+        return {f"{name}.{key}": value for name in SECTIONS for key, value in sections[name].items()}
+
+    def changed(self, settings: Mapping[str, Any]) -> "Config":
+        """A copy with other values for some of its `settings`."""
+        config = copy.deepcopy(self)
+        for key, value in settings.items():
+            section, name = key.split(".")
+            setattr(getattr(config, section), name, copy.deepcopy(value))
+        return config
 
     @property
     def last_step(self) -> int:
@@ -197,12 +213,24 @@ class Config:
                     raise ValueError(f"{key}={value} must be between 0 and 1")
         if len(self.optim.betas) != 2 or not all(0 <= beta < 1 for beta in self.optim.betas):
             raise ValueError(f"optim.betas={self.optim.betas} must be two numbers from 0 to below 1")
+
+    def check_layout(self) -> None:
+        """Refuse layout settings that contradict each other."""
         if self.parallel.pipeline > 1 and self.parallel.zero == 3:
             raise ValueError(
                 "parallel.zero=3 cannot run with parallel.pipeline above 1, where a stage has several "
                 "micro-batches under way at once; use parallel.zero=1 or 2"
             )
 
+
+SECTIONS = tuple(section.name for section in fields(Config) if section.name != "run_dir")
+# These decide how the ranks share the work, and never the result.
+LAYOUT = (*(f"parallel.{key.name}" for key in fields(ParallelConfig)), "train.micro_batch", "train.recompute")
+# At 0, these follow from the other settings.
+DERIVED = (
+    *("model.vocab_size", "model.max_positions", "model.kv_heads", "model.head_dim", "model.mlp_hidden"),
+    *("model.embedding_std", "model.sinusoid_amplitude"),
+)
 
 _CHOICES: dict[str, tuple] = {
     "optim.name": ("adamw", "muon"),
@@ -216,6 +244,20 @@ _SHARES = {"optim.decay_share", "optim.floor", "optim.momentum"}
 _POSITIVE = {"launch.timeout", "optim.eps"} | {
     f"train.{name}" for name in ("steps", "stop_at", "global_batch", "log_every", "max_skipped")
 }
+
+
+def _with_whole_numbers(settings: dict[str, Any]) -> dict[str, Any]:
+    """Hydra and YAML read `1e7` as a float, which the schema would refuse for a count."""
+    settings, defaults = copy.deepcopy(settings), Config()
+    for name in SECTIONS:
+        if not isinstance(section := settings.get(name), dict):
+            continue
+        for key in fields(getattr(defaults, name)):
+            value = section.get(key.name)
+            is_exact = isinstance(value, float) and value.is_integer() and abs(value) <= 2**53
+            if is_exact and key.type in (int, int | None):
+                section[key.name] = int(section[key.name])
+    return settings
 
 
 def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -239,5 +281,7 @@ def nearest_key(key: str) -> str | None:
     return next(iter(difflib.get_close_matches(key, flatten(asdict(Config())), n=1)), None)
 
 
-# The `data` group decides whether there is a default corpus or the user must name one.
-ConfigStore.instance().store(name="megapos_schema", node=Config(data=DataConfig(train=MISSING)))
+# Hydra gets the keys and their defaults, and `Config.parse` checks the types. The `data` group decides
+# whether there is a default corpus or the user must name one.
+SCHEMA_NAME = "megapos_schema"
+ConfigStore.instance().store(name=SCHEMA_NAME, node=asdict(Config(data=DataConfig(train=MISSING))))

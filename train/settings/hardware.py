@@ -1,15 +1,18 @@
 """What this machine has, and what it is fast at."""
 
+import math
 import os
 import platform
 import resource
 import shutil
 import sys
 import sysconfig
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
 # Dense bf16 TFLOP/s from NVIDIA's data sheets. The first name that matches counts.
@@ -21,6 +24,11 @@ PEAK_TFLOPS = {
     "H200": 989,
     "A100": 312,
     "L40S": 362,
+}
+# Where a control group's limit on memory is, by the controller's name in versions 2 and 1.
+CGROUP_LIMITS = {
+    "": ("/sys/fs/cgroup", "memory.max"),
+    "memory": ("/sys/fs/cgroup/memory", "memory.limit_in_bytes"),
 }
 
 
@@ -55,6 +63,26 @@ def can_compile(device: str) -> bool:
 
 def core_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def host_memory() -> float:
+    """The bytes that this job's processes can hold: the machine's, or less in a container or under Slurm."""
+    limits = [psutil.virtual_memory().total]
+    with suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if controllers in CGROUP_LIMITS:
+                root, name = CGROUP_LIMITS[controllers]
+                files = (Path(f"{root}{folder}", name) for folder in (Path(group), *Path(group).parents))
+                texts = (file.read_text().strip() for file in files if file.exists())
+                limits += [int(text) for text in texts if text.isdecimal()]
+    return min(limits) + psutil.swap_memory().total
+
+
+def process_memory() -> float:
+    """The bytes that `ulimit -v` and `ulimit -d` allow one process."""
+    limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
+    return min(math.inf if limit == resource.RLIM_INFINITY else limit for limit in limits)
 
 
 def peak_tflops(device: torch.device) -> float | None:

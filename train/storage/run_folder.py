@@ -1,28 +1,31 @@
-"""A run's folder: who may write to it, what is in it, and whether a config may continue it."""
+"""A run's folder: who may write to it, and what is in it."""
 
 import fcntl
 import json
-import re
+import math
 import secrets
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import yaml
-
-from ..settings.config import Config, ModelConfig, flatten
 from .files import sync, write_whole
 
 if TYPE_CHECKING:
     from megapos.checkpoint import Checkpoint
     from megapos.data.tokenizer import Tokenizer
 
-# A change to any of these, or to the data, makes another experiment.
-DEFINING = ("model.", "train.seed", "train.global_batch", "optim.name", "optim._target_")
+    from .description import RunDescription
+
+# A folder that has one of these holds something else, with which a run would be confused.
+OTHER_CONTENTS = {
+    "multirun.yaml": "a sweep; repeat the sweep's command, or name one of its jobs",
+    "manifest.json": "a checkpoint; name its run to resume that, or a new folder",
+    "model.safetensors": "a Hugging Face model; use a new folder",
+    "model.safetensors.index.json": "a Hugging Face model; use a new folder",
+}
 
 
 def new_name() -> str:
@@ -30,26 +33,58 @@ def new_name() -> str:
 
 
 class RunFolder:
+    """Its methods import what needs torch, so that `megapos train --help` answers at once."""
+
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
         self.config = self.path / "config.yaml"
         self.metrics = self.path / "metrics.jsonl"
+        self.log = self.path / "train.log"
+        self.environment = self.path / "environment.json"
         self.tokenizer = self.path / "tokenizer"
         self.checkpoints = self.path / "checkpoints"
         self.latest = self.path / "latest"  # outlives the checkpoints, so that their loss is noticed
         self._lock = self.path / ".lock"
 
-    @contextmanager
-    def claimed(self) -> Iterator[None]:
-        """Hold the folder for this run. The lock goes with the process, however that ends."""
+    def holds_run(self) -> bool:
+        """Whether megapos has begun a run here. That takes a file whose content only megapos writes."""
+        from megapos.checkpoint import Checkpoint, DamagedError, checkpoint_folders
+
+        from .description import has_written_config, read_record
+
+        if read_record(self.path) or (self._lock.exists() and has_written_config(self.path)):
+            return True
+        for folder in checkpoint_folders(self.path):
+            with suppress(DamagedError):
+                return bool(Checkpoint.open(folder))
+        return False
+
+    def check_free(self) -> None:
+        """Refuse to begin a run where it would write over something, or into it."""
+        from megapos.models.pretrained import ORIGIN
+
+        from .description import RECORD
+
         if self.path.is_file():
             raise ValueError(f"run_dir={self.path} is a file; name a folder")
-        ours = (self.config, self.metrics, self.tokenizer, self.checkpoints, self.latest)
-        known = self._lock.exists() or any(self.checkpoints.glob("step_*/manifest.json"))
-        if not known and (taken := [path for path in ours if path.exists()]):
+        ours = [self.config, self.metrics, self.environment, self.tokenizer, self.latest]
+        taken = [p for p in (*ours, self.path / RECORD, self.path / ORIGIN) if p.exists() or p.is_symlink()]
+        # A shell may have just made the log, and a link may lead the checkpoints to another disk.
+        if self.log.exists() and self.log.stat().st_size:
+            taken.append(self.log)
+        if self.checkpoints.is_file() or any(self.checkpoints.glob("*")):
+            taken.append(self.checkpoints)
+        if taken:
             raise ValueError(
                 f"run_dir={self.path} holds a {taken[0].name} that is not a run's; use a new folder"
             )
+        for name, content in OTHER_CONTENTS.items():
+            if (self.path / name).exists():
+                raise ValueError(f"run_dir={self.path} has a {name}, so it holds {content}")
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Hold the folder for this run. The lock goes with the process, however that ends."""
         self.path.mkdir(parents=True, exist_ok=True)
         with self._lock.open("a") as lock:
             try:
@@ -60,39 +95,61 @@ class RunFolder:
                 ) from None
             yield
 
+    def description(self) -> "RunDescription | None":
+        """None if the folder has no `config.yaml`."""
+        from .description import RunDescription
+
+        return RunDescription.read(self.path) if self.config.exists() else None
+
     def newest_checkpoint(
         self, damage: Callable[["Checkpoint"], list[str]]
     ) -> tuple["Checkpoint | None", list[str]]:
         """The checkpoint to go on from, None if none was ever saved, and what is wrong with newer ones."""
         from megapos.checkpoint import checkpoint_folders, newest_checkpoint
 
+        def faults(checkpoint: "Checkpoint") -> list[str]:
+            if not math.isfinite(checkpoint.manifest.get("val_loss") or 0):  # version 1 saved these
+                return [f"{checkpoint.folder} has diverged: its validation loss is not finite"]
+            return damage(checkpoint)
+
         if not self.latest.exists() and not checkpoint_folders(self.path):
             return None, []
-        checkpoint, problems = newest_checkpoint(self.path, damage)
+        checkpoint, problems = newest_checkpoint(self.path, faults)
         if self.latest.exists() and not (last := self.checkpoints / self.latest.read_text().strip()).exists():
             problems.insert(0, f"{last} is missing")
         return checkpoint, problems
 
-    def describe(self, config: Config, tokenizer: "Tokenizer", resumed: bool) -> None:
-        """Record the config, without `run_dir`, so that running it again makes a new folder."""
-        text = yaml.safe_dump(asdict(config) | {"run_dir": None}, sort_keys=False, allow_unicode=True)
-        write_whole(self.config, text.replace("${", "\\${"))
-        if not (resumed and self.tokenizer.exists()):
-            tokenizer.save(self.tokenizer)
-            for path in [*self.tokenizer.iterdir(), self.tokenizer, self.path]:
-                sync(path)
+    def saved_steps(self) -> dict[int, Path]:
+        """The folder of each checkpoint, newest first."""
+        from megapos.checkpoint import checkpoint_folders
+
+        return {int(folder.name.removeprefix("step_")): folder for folder in checkpoint_folders(self.path)}
+
+    def keep_tokenizer(self, tokenizer: "Tokenizer | None") -> None:
+        """Make this the run's tokenizer. None is for token files whose tokenizer is not known."""
+        if tokenizer is None:
+            shutil.rmtree(self.tokenizer, ignore_errors=True)
+            return
+        tokenizer.save(self.tokenizer)
+        for path in [*self.tokenizer.rglob("*"), self.tokenizer, self.path]:
+            sync(path)
+
+    def set_aside_after(self, step: int, reason: str) -> None:
+        """Rename the checkpoints that follow `step`, so that no command takes them for the run's."""
+        saved = self.saved_steps()
+        if staying := [earlier for earlier in saved if earlier <= step]:
+            write_whole(self.latest, f"{saved[staying[0]].name}\n")
+        else:
+            self.latest.unlink(missing_ok=True)
+        for later, folder in saved.items():
+            if later > step:
+                folder.rename(folder.with_name(f"{folder.name}.{reason}-{secrets.token_hex(2)}"))
 
     def rewind(self, step: int) -> None:
         """Drop the metrics after `step`, and move aside the damaged checkpoints that follow it."""
-        from megapos.checkpoint import checkpoint_folders
-
         for partial in self.checkpoints.glob(".step_*.partial"):
             shutil.rmtree(partial)
-        if step:
-            write_whole(self.latest, f"step_{step}\n")
-        for folder in checkpoint_folders(self.path):
-            if int(re.sub(r"\D", "", folder.name)) > step:
-                folder.rename(folder.with_name(f"{folder.name}.damaged-{secrets.token_hex(2)}"))
+        self.set_aside_after(step, "damaged")
         kept = [line for line in self.read_metrics() if line["step"] <= step]
         write_whole(self.metrics, "".join(json.dumps(line) + "\n" for line in kept))
 
@@ -103,21 +160,3 @@ class RunFolder:
             with suppress(ValueError):
                 lines.append(json.loads(line))
         return lines
-
-
-def check_same_experiment(checkpoint: "Checkpoint", config: Config, data: dict[str, Any]) -> None:
-    """Refuse to continue a checkpoint as another experiment, showing the difference."""
-    saved = checkpoint.manifest["config"] | {"data": checkpoint.manifest["data"]}
-    defaults = flatten({"model": asdict(ModelConfig())})  # for options that are newer than the checkpoint
-    before = defaults | flatten(saved)
-    now = flatten(asdict(config) | {"data": data})
-    changed = [
-        f"{key} was {before.get(key)} and is {now.get(key)}"
-        for key in before | now
-        if key.startswith((*DEFINING, "data.")) and before.get(key) != now.get(key)
-    ]
-    if changed:
-        raise ValueError(
-            f"run_dir={config.run_dir} holds another experiment: {'; '.join(changed)}.\n"
-            "Use a new run_dir, with model.init_from= this one if you want its weights."
-        )

@@ -5,7 +5,6 @@ import json
 import shutil
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +18,11 @@ from megapos.checkpoint import (
     MANIFEST,
     Checkpoint,
     DamagedError,
-    checkpoint_folders,
     file_checksum,
     manifest_checksum,
 )
 
+from ..launch.liveness import NEVER
 from .files import sync, write_whole
 from .run_folder import RunFolder
 
@@ -31,11 +30,13 @@ from .run_folder import RunFolder
 class Saver:
     """Each rank writes into a hidden folder. When all have, rank 0 adds the manifest and renames it."""
 
-    def __init__(self, run: RunFolder, keep: int, timeout: float) -> None:
+    def __init__(self, run: RunFolder, keep: int) -> None:
         self.run, self.keep = run, keep
-        self._group = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))  # the thread's own
+        self._group = dist.new_group(backend="gloo", timeout=NEVER)  # the thread's own
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._writing: Future | None = None
+        self._newest = max(run.saved_steps(), default=0)
+        self._healthy_until = 0
 
     def save(self, step: int, tensors: Iterable[tuple[str, str, Tensor]], record: dict[str, Any]) -> None:
         """Return once the tensors are copied. `record` goes into the manifest."""
@@ -43,6 +44,7 @@ class Saver:
         files: dict[str, dict[str, Tensor]] = {}
         for kind, name, tensor in tensors:
             files.setdefault(f"{kind}-{dist.get_rank():05}.safetensors", {})[name] = tensor.contiguous()
+        self._newest = step
         self._writing = self._thread.submit(self._write, step, files, record)
 
     def wait(self) -> None:
@@ -55,6 +57,17 @@ class Saver:
         """Raise if a save has failed by now."""
         if self._writing is not None and self._writing.done():
             self.wait()
+
+    def vouch_until(self, step: int) -> None:
+        """Say that the checkpoints up to this step are known to be healthy, so that older ones may go."""
+        doubted, self._healthy_until = self._newest > self._healthy_until, step
+        if doubted and self._newest <= step and dist.get_rank() == 0:
+            self._thread.submit(self._remove_old)
+
+    def close(self) -> None:
+        """Finish saving and removing."""
+        self._thread.shutdown()
+        self.wait()
 
     def _write(self, step: int, files: dict[str, dict[str, Tensor]], record: dict[str, Any]) -> None:
         partial = self.run.checkpoints / f".step_{step}.partial"
@@ -97,11 +110,16 @@ class Saver:
         write_whole(self.run.latest, folder.name + "\n")
 
     def _remove_old(self) -> None:
-        """Only what a manifest lists goes, the manifest last, so that the next call mends a kill."""
-        for folder in checkpoint_folders(self.run.path)[self.keep :] if self.keep else ():
+        """Leave the newest `keep`, and in any case the newest that is known to be healthy.
+
+        Only what a manifest lists goes, the manifest last, so that the next call mends a kill.
+        """
+        saved = self.run.saved_steps()
+        healthy = next((step for step in saved if step <= self._healthy_until), 0)
+        old = [saved[step] for step in list(saved)[self.keep :] if step < healthy] if self.keep else []
+        for folder in old:
             with contextlib.suppress(DamagedError, OSError):  # someone else's, or it holds their files too
-                for name in [*Checkpoint.open(folder).manifest["files"], MANIFEST] * (
-                    not folder.is_symlink()
-                ):
-                    (folder / name).unlink(missing_ok=True)
-                folder.rmdir()
+                if not folder.is_symlink():
+                    for name in [*Checkpoint.open(folder).manifest["files"], MANIFEST]:
+                        (folder / name).unlink(missing_ok=True)
+                    folder.rmdir()

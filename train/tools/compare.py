@@ -8,14 +8,11 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from ..settings.config import flatten
+from ..settings.config import DERIVED, flatten
 from ..storage.run_folder import RunFolder
 
 # These mostly follow from other settings, so they make a label only where nothing else would.
-DERIVED = {"train.micro_batch", "train.compile"} | {
-    f"model.{name}"
-    for name in ("max_positions", "kv_heads", "head_dim", "mlp_hidden", "embedding_std", "sinusoid_amplitude")
-}
+FOLLOWING = {"train.micro_batch", "train.compile", *DERIVED}
 
 
 def runs_in(folder: str | Path) -> list[RunFolder]:
@@ -30,7 +27,7 @@ def labels(runs: Sequence[RunFolder]) -> list[str]:
     settings = [flatten(yaml.safe_load(run.config.read_bytes())) for run in runs]
     keys = dict.fromkeys(key for own in settings for key in own)
     differing = [key for key in keys if len({repr(own.get(key)) for own in settings}) > 1]
-    for shown in ([key for key in differing if key not in DERIVED], differing):
+    for shown in ([key for key in differing if key not in FOLLOWING], differing):
         texts = [" ".join(f"{key}={own.get(key)}" for key in shown) for own in settings]
         if shown and len(set(texts)) == len(runs):
             return texts

@@ -1,0 +1,105 @@
+"""Refuses a job that is too large for the machine, from arithmetic alone and before any rank starts."""
+
+import os
+from collections.abc import Mapping
+
+import torch
+
+from ..engine.footprint import FP32, Footprints
+from ..settings import costs, hardware
+from ..settings.config import Config
+
+GIB = 2**30
+# The least that these take of the host's memory, whatever the size of the tensors.
+RANK_BYTES, BLOCK_BYTES = 2**27, 2**16
+TOKEN_BYTES = 32  # an id and a target, in the step that runs and in the one that is read ahead
+GPU_ESTIMATE_ERROR = 2  # a layout that the user states in full is refused only beyond this factor
+
+Needs = Mapping[str, float]
+"""Bytes, by what they are for and the settings that decide them."""
+
+
+def check_least_needs(config: Config, launched: int = 0) -> None:
+    """Refuse what no layout could fit. It takes a config whose model is complete, and builds nothing."""
+    device = hardware.choose_device(config.train.device, 1 if launched else config.parallel.ranks)
+    machines = max(1, launched // _local_ranks(launched)) if launched else 1
+    on_host = _host_needs(config, launched or config.parallel.ranks)
+    if device == "cpu":
+        _require({**_least_tensors(config), **on_host}, hardware.host_memory(), machines)
+        return
+    _require(on_host, hardware.host_memory(), machines)
+    gpus = launched or torch.cuda.device_count()
+    _require(_least_tensors(config), torch.cuda.get_device_properties(0).total_memory, gpus, "GPU")
+
+
+def check_layout_needs(config: Config, launched: int = 0) -> None:
+    """Refuse a resolved config whose layout does not fit. What a user's own class needs is not known."""
+    if config.model._target_ is not None:
+        return
+    stages, parallel = Footprints(config).of(config), config.parallel
+    largest = max(stage.memory for stage in stages)
+    purpose = (
+        f"weights, optimizer and activations ({_sizes(config)}, model.context={config.model.context}, "
+        f"train.micro_batch={config.train.micro_batch}, parallel.data={parallel.data}, "
+        f"parallel.zero={parallel.zero})"
+    )
+    if config.train.device == "cuda":
+        memory = torch.cuda.get_device_properties(0).total_memory
+        if largest > GPU_ESTIMATE_ERROR * memory:
+            _require({purpose: largest}, memory, 1, "GPU")
+        return
+    share = _local_ranks(launched) / launched if launched else 1
+    total = sum(stage.memory for stage in stages) * parallel.tensor * parallel.data
+    needs = {purpose: total, **_host_needs(config, parallel.ranks)}
+    _require({name: size * share for name, size in needs.items()}, hardware.host_memory(), 1)
+    _require({purpose: largest}, hardware.process_memory(), 1, "process, under its ulimit,")
+
+
+def _least_tensors(config: Config) -> Needs:
+    """What the devices hold between them on the most frugal layout."""
+    model = config.model
+    weights = (
+        model.layers * costs.block_weights(model) + (model.vocab_size + model.token_types) * model.hidden
+    )
+    copies = 3 if model._target_ is None and config.optim._target_ is None else 1  # with gradient and state
+    positions = model.max_positions * (model.head_dim if model.position == "rotary" else model.hidden)
+    block_inputs = model.layers * model.context * model.hidden
+    lengths = f"model.context={model.context}, model.max_positions={model.max_positions}"
+    return {
+        f"the model ({_sizes(config)})": FP32 * copies * weights,
+        f"one sample ({lengths})": FP32 * (positions + block_inputs),
+    }
+
+
+def _host_needs(config: Config, ranks: int) -> Needs:
+    model, parallel = config.model, config.parallel
+    layout = ", ".join(
+        f"parallel.{key}={size}" for key in ("tensor", "data", "pipeline") if (size := getattr(parallel, key))
+    )
+    batch = f"train.global_batch={config.train.global_batch}, model.context={model.context}"
+    return {
+        f"{ranks:,} processes ({layout or 'of the launcher'})": ranks * RANK_BYTES,
+        f"the modules of model.layers={model.layers}": ranks * model.layers * BLOCK_BYTES,
+        f"a step's tokens ({batch})": config.step_tokens * TOKEN_BYTES,
+    }
+
+
+def _sizes(config: Config) -> str:
+    keys = ("layers", "hidden", "mlp_hidden", "vocab_size")
+    return ", ".join(f"model.{key}={getattr(config.model, key)}" for key in keys)
+
+
+def _local_ranks(launched: int) -> int:
+    """How many of an outside launcher's ranks are on this machine. A launcher that does not say has one."""
+    return min(launched, int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE", "1")))
+
+
+def _require(needs: Needs, each_has: float, count: int, holder: str = "machine") -> None:
+    if (total := sum(needs.values())) <= each_has * count:
+        return
+    purpose = max(needs, key=needs.__getitem__)
+    have = f"the {holder} has" if count == 1 else f"the {count} {holder}s have"
+    raise ValueError(
+        f"this job needs at least {total / GIB:,.1f} GiB of memory, and {have} {each_has * count / GIB:,.1f} "
+        f"GiB; most is for {purpose}, so lower one of those"
+    )

@@ -1,0 +1,68 @@
+"""Keeps a run that diverges from losing its last healthy checkpoint.
+
+Weights are known to be healthy once the next step has had a finite loss and gradient with them. A checkpoint
+is written before that is known. So the saver holds on to an older one until then, and a run that diverges
+sets aside the checkpoints that no step has vouched for.
+"""
+
+import math
+
+import torch.distributed as dist
+
+from megapos.checkpoint import Checkpoint
+from megapos.data.dataset import Dataset
+
+from ..settings.config import Config
+from ..storage.run_folder import RunFolder
+from . import feed
+from .outcome import resume_command
+from .progress import DivergedError, Progress
+from .resolve import usual_learning_rate
+
+# fp16 skips a few steps in a row while it finds its loss scale. This many are no longer that.
+STUCK_STEPS = 10
+
+
+def require_finite(val_loss: float, step: int) -> None:
+    if not math.isfinite(val_loss):
+        raise DivergedError(f"the validation loss is {val_loss} after step {step}")
+
+
+def is_worth_saving(progress: Progress, data: Dataset, val_loss: float | None, is_leaving: bool) -> bool:
+    """False while the run is stuck but may yet recover. It raises where the run cannot."""
+    if not progress.engine.has_finite_weights():
+        raise DivergedError(f"the weights are not finite after step {progress.step}")
+    if progress.failed_in_a_row and val_loss is None:  # is it this batch and this loss scale, or the weights?
+        require_finite(feed.validate(progress.engine, data), progress.step)
+    if progress.failed_in_a_row >= STUCK_STEPS and is_leaving:
+        raise DivergedError(progress.describe_failures())
+    return progress.failed_in_a_row < STUCK_STEPS
+
+
+def retreat(error: DivergedError, config: Config, progress: Progress, resumed: Checkpoint | None) -> str:
+    """Set the doubtful checkpoints aside, once all saves have ended. Returns what to tell the user."""
+    run, last_kept = RunFolder(str(config.run_dir)), progress.healthy_until
+    if resumed is not None and last_kept < resumed.step:  # not one step has worked since the resume
+        is_new_precision = resumed.manifest["config"]["train"]["precision"] != config.train.precision
+        is_all_there_is = min(run.saved_steps(), default=0) >= resumed.step
+        if is_new_precision or is_all_there_is:
+            last_kept = resumed.step
+    start = next((step for step in run.saved_steps() if step <= last_kept), None)
+    dist.barrier()
+    if dist.get_rank() == 0:
+        run.set_aside_after(last_kept, "diverged")
+    dist.barrier()  # a rank that failed sooner would end the job before that
+
+    remedy = "lower optim.lr"
+    if config.train.precision == "fp16":
+        remedy += ", or use train.precision=bf16 or fp32"
+    if start is None:
+        way = "No healthy checkpoint was saved, so this starts again"
+    elif start > progress.healthy_until:
+        way = (
+            f"No step has worked since step {start}, whose weights may be beyond help. This tries them again"
+        )
+    else:
+        way = f"This goes on from step {start}, the last healthy checkpoint"
+    rate = min(config.optim.peak_lr / 10, usual_learning_rate(config))
+    return f"{error}; {remedy}. {way}:\n{resume_command(config)} optim.lr={rate:.3g}"

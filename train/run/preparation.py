@@ -1,0 +1,151 @@
+"""All that happens before ranks start: the settings, the data and the folder are checked and recorded."""
+
+import os
+import secrets
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from megapos.checkpoint import Checkpoint
+from megapos.data.resume import data_differences, describe_data
+from megapos.data.tokenizer import Tokenizer, load_tokenizer
+from megapos.models.pretrained import open_source
+
+from ..settings.config import LAYOUT, Config
+from ..storage.description import RunDescription
+from ..storage.run_folder import RunFolder, new_name
+from .capacity import check_layout_needs, check_least_needs
+from .resolve import open_data, resolve_model, resolve_training
+from .resume import Request, make_request, model_differences, refuse_differences
+
+
+@dataclass(frozen=True)
+class Job:
+    """What the ranks get. They use what was checked, at a restart too.
+
+    Attributes:
+        config: resolved.
+        data: what the data was when it was checked, as `describe_data` gives it.
+        notes: sentences for the run's header.
+        finished: the checkpoint of a run that has nothing left to do.
+    """
+
+    config: Config
+    tokenizer: Tokenizer
+    data: dict[str, Any]
+    notes: list[str]
+    wandb_id: str | None
+    finished: Checkpoint | None = None
+
+    @property
+    def knows_tokenizer(self) -> bool:
+        return self.data["tokenizer"] is not None
+
+
+@contextmanager
+def prepared(command: Config, stated: Collection[str] = (), launched: int = 0) -> Iterator[Job]:
+    """Check all that needs no ranks, and hold the run's folder. A job that is refused changes nothing.
+
+    Args:
+        command, stated: the composed config, and the keys in it that the user wrote.
+        launched: how many ranks an outside launcher has started, if one has.
+    """
+    run = RunFolder(Path(command.run_dir or new_name()).expanduser())
+    command = replace(command, run_dir=str(run.path))
+    with ExitStack() as held:
+        if is_new := not run.holds_run():
+            _refuse_own_source(command, run)
+            run.check_free()
+        else:
+            held.enter_context(run.claimed())
+        request, checkpoint = _request_and_checkpoint(command, stated, run)
+        config = request.config
+        config.check()
+        if checkpoint is None:
+            _refuse_own_source(config, run)
+            resolve_model(config, request.stated)
+        else:
+            if "model.init_from" in stated and model_differences(checkpoint, config):
+                _refuse_own_source(config, run)
+            refuse_differences(model_differences(checkpoint, config), run)
+        config, request = _fit_to_machine(request, command, launched)
+
+        kept = _kept_tokenizer(run, checkpoint, config, request) if checkpoint else None
+        tokenizer, data = open_data(config, kept)
+        if checkpoint is not None:
+            refuse_differences(data_differences(checkpoint.manifest["data"], data), run)
+        wandb_id = request.wandb_id or os.environ.get("WANDB_RUN_ID") or secrets.token_hex(4)
+        job = Job(config, tokenizer, describe_data(data), [*data.notes, *request.notes], wandb_id)
+        if checkpoint is not None and checkpoint.step >= config.last_step:
+            yield replace(job, finished=checkpoint)
+            return
+
+        if is_new:
+            held.enter_context(run.claimed())
+            run.check_free()  # another job may have begun here in the meantime
+        RunDescription(config, request.asked, request.stated, str(Path.cwd()), wandb_id).write(run.path)
+        if checkpoint is None or (job.knows_tokenizer and not kept):
+            run.keep_tokenizer(tokenizer if job.knows_tokenizer else None)
+        if checkpoint is None and config.model.init_from is not None:
+            open_source(config.model.init_from).store_origin(run.path)
+        yield job
+
+
+def _request_and_checkpoint(
+    command: Config, stated: Collection[str], run: RunFolder
+) -> tuple[Request, Checkpoint | None]:
+    """Reading every byte of the checkpoint is left to the ranks, unless there will be none."""
+    checkpoint, _ = run.newest_checkpoint(lambda found: [])
+    request = make_request(command, stated, run, checkpoint)
+    last_step = request.config.last_step
+    checkpoint, _ = run.newest_checkpoint(lambda found: found.damage() if found.step >= last_step else [])
+    return request, checkpoint
+
+
+def _refuse_own_source(config: Config, run: RunFolder) -> None:
+    if config.model.init_from is None:
+        return
+    source, folder = Path(config.model.init_from).expanduser().resolve(), run.path.resolve()
+    if source.exists() and (source == folder or source.parent == folder / run.checkpoints.name):
+        raise ValueError(
+            f"run_dir={run.path} holds model.init_from={config.model.init_from} itself; train into a new "
+            "folder, or leave model.init_from out to resume a run"
+        )
+
+
+def _fit_to_machine(request: Request, command: Config, launched: int) -> tuple[Config, Request]:
+    """A layout that was stated at an earlier start gives way where it no longer works."""
+
+    def fitted(config: Config) -> Config:
+        check_least_needs(config, launched)
+        config = resolve_training(config, launched)
+        check_layout_needs(config, launched)
+        return config
+
+    try:
+        return fitted(request.config), request
+    except ValueError:
+        earlier = [key for key in LAYOUT if key in request.inherited]
+        if not earlier:
+            raise
+    stored, settings = request.config.settings(), command.settings()
+    reset = {key: settings[key] for key in earlier}
+    dropped = " ".join(f"{key}={stored[key]}" for key in earlier)
+    notes = [*request.notes, f"The run's earlier {dropped} does not work here, so the layout was chosen anew"]
+    return fitted(request.config.changed(reset)), replace(request, asked=request.asked | reset, notes=notes)
+
+
+def _kept_tokenizer(
+    run: RunFolder, checkpoint: Checkpoint, config: Config, request: Request
+) -> Tokenizer | None:
+    """The run's own copy, as the original may have changed or gone. None if the user now names another."""
+    recorded, before = checkpoint.manifest["data"]["tokenizer"], checkpoint.manifest["config"]["data"]
+    is_renamed = config.data.tokenizer != before["tokenizer"] and "data.tokenizer" not in request.inherited
+    if recorded is not None and run.tokenizer.is_dir() and not is_renamed:
+        with suppress(ValueError):  # a damaged copy is written again
+            tokenizer = load_tokenizer(str(run.tokenizer), config.data.end_of_text)
+            if tokenizer.has_identity(recorded):
+                return tokenizer
+    return None

@@ -1,0 +1,199 @@
+"""Which settings a run goes on with: those of its folder, with what the user now states on top."""
+
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from megapos.checkpoint import Checkpoint
+from megapos.data.migration import migrate_data_config
+
+from ..settings.config import DERIVED, LAYOUT, Config
+from ..storage.description import RunDescription
+from ..storage.paths import PATHS, located
+from ..storage.run_folder import RunFolder
+
+# What the machine has filled in for these is chosen again at every start.
+MACHINE = (*LAYOUT, "train.device", "train.precision", "train.compile")
+# A change to any of these, or to the data, makes another experiment.
+DEFINING = ("model.", "train.seed", "train.global_batch", "optim.name", "optim._target_")
+# A change to any of these is allowed, and the run mentions it.
+NOTABLE = ("optim.", "train.precision", "data.val_samples", "checkpoint.keep")
+
+
+@dataclass(frozen=True)
+class Request:
+    """What to train, before this machine has filled anything in.
+
+    Attributes:
+        asked, stated: as in `RunDescription`.
+        inherited: the keys that have the folder's value, where the command alone would give another.
+        notes: sentences for the user.
+    """
+
+    config: Config
+    asked: dict[str, Any]
+    stated: set[str]
+    inherited: set[str] = field(default_factory=set)
+    notes: list[str] = field(default_factory=list)
+    wandb_id: str | None = None
+
+
+def make_request(
+    command: Config, stated: Collection[str], run: RunFolder, checkpoint: Checkpoint | None
+) -> Request:
+    """Put the `stated` keys of the composed `command` on top of what the folder holds, if anything."""
+    stored = run.description() or (checkpoint and _description_in(checkpoint))
+    if not stored:
+        return Request(command, command.settings(), set(stated))
+    if checkpoint is None:
+        return _start_again(command, stated, stored)
+    return _go_on(command, stated, stored, run, checkpoint)
+
+
+def _start_again(command: Config, stated: Collection[str], stored: RunDescription) -> Request:
+    """Nothing was saved, so anything may change, and what follows from other settings is derived again."""
+    if stored.version == 1 and stated:  # it did not record which of its values were derived
+        return Request(command, command.settings(), set(stated))
+    own = _own_settings(command, stated, stored, groups=stated)
+    asked = _located(_asked(stored), stored) | own
+    settings = dict(asked)
+    if "model.init_from" not in own:  # the very revision or checkpoint that it began with
+        settings["model.init_from"] = stored.config.model.init_from
+    request = _request(command, stated, stored, own, asked, settings)
+    kept = " ".join(f"{key}={settings[key]}" for key in settings if key in request.inherited)
+    note = f"No checkpoint was saved, so the run starts again; from its folder it keeps {kept}"
+    return replace(request, notes=[note] if kept else [])
+
+
+def _go_on(
+    command: Config, stated: Collection[str], stored: RunDescription, run: RunFolder, checkpoint: Checkpoint
+) -> Request:
+    own = _own_settings(command, stated, stored, groups={"parallel"} & set(stated))
+    # Asking for the same again keeps what was made of it: the revision of a hub name, or a derived width.
+    changes = {
+        key: value
+        for key, value in own.items()
+        if value != stored.asked[key] and not (key in DERIVED and not value)
+    }
+    unstated = {key: value for key, value in stored.config.settings().items() if key not in own}
+    moved = {
+        k: v for k, v in _located(unstated, stored).items() if v != unstated[k] and k.startswith("data.")
+    }
+    asked = _asked(stored) | moved | changes | {key: own[key] for key in MACHINE if key in own}
+    settings = stored.config.settings() | moved | changes | {key: asked[key] for key in MACHINE}
+
+    notes: list[str] = []
+    if stored.version == 1:
+        known = checkpoint.manifest["config"]["data"]  # the keys that there were then
+        migration = migrate_data_config(
+            {name: settings[f"data.{name}"] for name in known},
+            masked=settings["model.kind"] == "bert",
+            run_tokenizer=run.tokenizer,
+        )
+        migrated = {f"data.{name}": value for name, value in migration.config.items()}
+        newer = {key: value for key, value in migrated.items() if key.removeprefix("data.") not in known}
+        newer |= {key: own[key] for key in newer if key in own}
+        settings, asked, notes = settings | migrated | newer, asked | newer, migration.notes
+    request = _request(command, stated, stored, own, asked, settings)
+    return replace(request, notes=notes, wandb_id=stored.wandb_id)
+
+
+def _asked(stored: RunDescription) -> dict[str, Any]:
+    """Version 1 did not record whether the device and compiling were stated, and they may be missing here."""
+    if stored.version > 1:
+        return stored.asked
+    return stored.asked | {"train.device": "auto", "train.compile": stored.asked["train.compile"] and "auto"}
+
+
+def _own_settings(
+    command: Config, stated: Collection[str], stored: RunDescription, groups: Collection[str]
+) -> dict[str, Any]:
+    """What the command decides: its stated keys, the whole sections in `groups`, and `train.stop_at`."""
+    settings = command.settings()
+    own = {
+        key: value
+        for key, value in settings.items()
+        if key in stated or key.partition(".")[0] in groups or key == "train.stop_at"
+    }
+    for section in ("model", "optim"):  # the stored arguments go with the stored class
+        arguments, target = f"{section}.args", f"{section}._target_"
+        if own.get(target, stored.asked[target]) != stored.asked[target]:
+            own[arguments] = settings[arguments]
+        elif arguments in own:
+            own[arguments] = stored.asked[arguments] | own[arguments]
+    return own
+
+
+def _request(
+    command: Config,
+    stated: Collection[str],
+    stored: RunDescription,
+    own: dict[str, Any],
+    asked: dict[str, Any],
+    settings: dict[str, Any],
+) -> Request:
+    inherited = {key for key, value in command.settings().items() if settings[key] != value} - own.keys()
+    ever_stated = (stored.stated - own.keys()) | (own.keys() & set(stated))
+    return Request(command.changed(settings), asked, ever_stated, inherited)
+
+
+def _located(settings: dict[str, Any], stored: RunDescription) -> dict[str, Any]:
+    return {
+        key: located(value, stored.directory) if key in PATHS else value for key, value in settings.items()
+    }
+
+
+def _description_in(checkpoint: Checkpoint) -> RunDescription:
+    """For a folder that has lost its config. No class that a checkpoint names is imported unasked."""
+    config = _saved_config(checkpoint).changed({"model._target_": None, "optim._target_": None})
+    return RunDescription(
+        config, config.settings(), directory=checkpoint.manifest.get("directory"), version=1
+    )
+
+
+def _saved_config(checkpoint: Checkpoint) -> Config:
+    """A setting that is newer than the checkpoint has its default."""
+    saved, config = checkpoint.manifest["config"], Config()
+    pairs = (key.split(".") for key in config.settings())
+    return config.changed({f"{a}.{b}": saved[a][b] for a, b in pairs if b in saved.get(a, {})})
+
+
+def model_differences(checkpoint: Checkpoint, config: Config) -> list[str]:
+    """The changes, apart from those to the data, with which a checkpoint cannot go on."""
+    before, now = _saved_config(checkpoint).settings(), config.settings()
+    return [
+        f"{key} was {before[key]} and is {now[key]}"
+        for key in before
+        if key.startswith(DEFINING) and before[key] != now[key]
+    ]
+
+
+def refuse_differences(differences: list[str], run: RunFolder) -> None:
+    if differences:
+        raise ValueError(
+            f"run_dir={run.path} holds another experiment: {'; '.join(differences)}.\n"
+            "Undo that to resume it, or use a new run_dir, with model.init_from= this one for its weights."
+        )
+
+
+def resume_notes(checkpoint: Checkpoint, config: Config) -> Iterator[str]:
+    """Where the run goes on from, and what has changed since."""
+    yield f"Resuming from step {checkpoint.step}"
+    before, now = _saved_config(checkpoint).settings(), config.settings()
+    if (steps := before["train.steps"]) != config.train.steps:
+        yield f"train.steps was {steps}; the rate now follows the schedule of {config.train.steps} steps"
+    for key in before:
+        if key.startswith(NOTABLE) and before[key] != now[key]:
+            yield f"{key} was {before[key]} and is now {now[key]}"
+
+
+def joining_settings(command: Config, stated: Collection[str]) -> tuple[str, float]:
+    """`train.device` and `launch.timeout`, which an outside launcher's ranks need before they can meet."""
+    settings = command.settings()
+    run = RunFolder(Path(command.run_dir).expanduser()) if command.run_dir else None
+    with suppress(ValueError):  # rank 0 will say what is wrong with the folder
+        if run and run.holds_run() and (stored := run.description()):
+            settings = _asked(stored) | {key: settings[key] for key in settings if key in stated}
+    return settings["train.device"], settings["launch.timeout"]
