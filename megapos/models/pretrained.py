@@ -12,9 +12,11 @@ from megapos.models.bert import BERT
 from megapos.models.gpt import GPT
 from megapos.models.huggingface.files import CONFIG, INDEX, WEIGHTS
 from megapos.models.run_source import RunSource
-from megapos.models.source import HuggingFaceSource, Source
+from megapos.models.source import ORIGIN, HuggingFaceSource, Source
 from megapos.parallel.grid import Group
 from megapos.parallel.state import load_full_state_dict
+
+__all__ = ["ORIGIN", "Source", "load_pretrained", "open_run", "open_source"]
 
 logger = logging.getLogger(__name__)
 

@@ -76,14 +76,14 @@ class RunSource(Source):
         if not self.tokenizer_identity:
             return None
         folder = self._run_dir / "tokenizer"
-        names = [str(folder) if folder.is_dir() else None, "bytes", self.run_config["data"].get("tokenizer")]
+        names = [str(folder) if folder.is_dir() else None, self.run_config["data"].get("tokenizer"), "bytes"]
         return next((name for name in names if name and self._trained_with(name)), None)
 
     @cached_property
     def tokenizer_identity(self) -> str | None:
         """None if it was trained on token files whose tokenizer nobody named."""
         identity, settings = self.checkpoint.manifest["data"].get("tokenizer"), self.run_config["data"]
-        is_version_1 = "special_tokens" not in settings
+        is_version_1 = self.checkpoint.manifest["format_version"] == 1
         if not is_version_1 or settings.get("tokenizer") or settings.get("train") is None:
             return identity
         try:  # version 1 recorded `bytes` for such files

@@ -1,12 +1,13 @@
 """A trained model that has been found and checked, and the kind that is in Hugging Face's format."""
 
+import re
 import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from megapos.data.tokenizer import Tokenizer
+from megapos.data.tokenizer import ByteTokenizer, Tokenizer
 from megapos.hub import open_repository
 from megapos.layers.architecture import Architecture
 from megapos.models.huggingface.config import read_config
@@ -14,6 +15,8 @@ from megapos.models.huggingface.files import CONFIG, weight_files
 from megapos.models.huggingface.origin import RECORD, Origin, read_stop_ids
 from megapos.models.huggingface.reader import Weights
 
+# The files of a tokenizer in a form that megapos does not read.
+VOCABULARY = re.compile(r"vocab\.(json|txt)|tekken\.json|.*\.model")
 ORIGIN = "origin"
 """The folder of a run that holds its `Origin`."""
 
@@ -63,7 +66,7 @@ class Source(ABC):
 
         One process calls it, before the run's first checkpoint. It replaces what an earlier start stored.
         """
-        origin, folder = self.origin, Path(run_dir, ORIGIN)
+        origin, folder = self.find_origin(), Path(run_dir, ORIGIN)
         if origin and folder.exists() and not (folder / RECORD).exists():
             raise ValueError(f"{folder} is not a run's, and the run needs that name; use a new run_dir")
         if origin and Path(origin.repository.name).resolve() == folder.resolve():
@@ -120,6 +123,14 @@ class HuggingFaceSource(Source):
     @property
     def tokenizer(self) -> str | None:
         return self.name if "tokenizer.json" in self._origin.repository.files() else None
+
+    def check_tokenizer(self, tokenizer: Tokenizer) -> None:
+        vocabularies = [file for file in self._origin.repository.files() if VOCABULARY.fullmatch(file)]
+        if vocabularies and not self.tokenizer and isinstance(tokenizer, ByteTokenizer):
+            raise ValueError(
+                f"{self.name} has a {vocabularies[0]} but no tokenizer.json, and its ids are not bytes; "
+                "write one with AutoTokenizer's save_pretrained, and name its folder as the tokenizer"
+            )
 
     def tensors(self) -> Mapping[str, Any]:
         return self._weights.tensors()

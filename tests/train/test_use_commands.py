@@ -213,6 +213,43 @@ def test_token_files_with_no_known_tokenizer_are_not_taken_for_bytes(command, ru
     assert open_source(run).tokenizer is None
 
 
+def test_a_tuned_model_keeps_its_files_when_either_its_base_or_its_run_is_gone(
+    command, corpus, tmp_path, monkeypatch
+):
+    base = tmp_path / "base"
+    config = transformers.GPT2Config(vocab_size=258, n_layer=1, n_embd=8, n_head=1, n_positions=16)
+    config.update({"bos_token_id": 256, "eos_token_id": 256, "pad_token_id": 257})
+    transformers.GPT2LMHeadModel(config).save_pretrained(base)
+    load_tokenizer("bytes").save(base)
+    (base / "chat_template.jinja").write_text("{{ messages }}")
+    (base / "generation_config.json").write_text('{"eos_token_id": [256, 10], "top_k": 3}')
+    shutil.copy(corpus, tmp_path)
+    monkeypatch.chdir(tmp_path)
+    steps = "train.steps=1", "train.global_batch=2", "parallel.tensor=1"
+    run = train(tmp_path / "run", Path(corpus.name), "model.init_from=base", *steps)
+    monkeypatch.chdir(run)
+
+    def files(folder):
+        return {path.name: path.read_bytes() for path in folder.iterdir() if path.suffix != ".safetensors"}
+
+    before, copy = files(base), shutil.copytree(run / "checkpoints/step_1", tmp_path / "copy")
+    command("export", copy, tmp_path / "from the copy")
+    shutil.rmtree(base)
+    command("export", run, tmp_path / "from the run")
+    assert files(tmp_path / "from the copy") == files(tmp_path / "from the run") == before
+    assert open_source(run).stop_ids == (256, 10)
+    loss = json.loads(command("eval", run, "--json"))["loss"]  # its corpus has a path from another folder
+    assert loss == pytest.approx(runs.values(run, "val_loss")[-1], abs=1e-5)
+
+
+def test_a_model_whose_tokenizer_cannot_be_read_is_not_tuned_on_bytes(corpus, tmp_path):
+    shape = Architecture(vocab_size=300, layers=1)
+    export(shape, GPT(shape).state_dict(), tmp_path / "base")
+    (tmp_path / "base/vocab.txt").write_text("[PAD]\n")
+    with pytest.raises(ValueError, match=r"has a vocab\.txt but no tokenizer\.json"):
+        train(tmp_path / "run", corpus, f"model.init_from={tmp_path}/base")
+
+
 def test_a_bert_that_had_no_tokenizer_takes_only_one_whose_mask_is_its_last_id(bert_run, tmp_path):
     copy = shutil.copytree(bert_run / "checkpoints/step_2", tmp_path / "step_2")
     edit_manifest(copy, lambda manifest: manifest["data"].update(tokenizer=None))
@@ -239,7 +276,7 @@ def test_eval_fails_if_the_loss_is_not_finite(command, corpus, tmp_path):
         command("eval", tmp_path / "model", corpus, "--precision", "fp16", "--samples", 1)
 
 
-def test_a_run_of_the_users_own_class_needs_that_class(command, gpt_run, tmp_path):
+def test_a_run_of_the_users_own_class_needs_that_class(command, gpt_run, corpus, tmp_path):
     class Scaled(GPT):
         def __init__(self, architecture, *, group, scale):
             super().__init__(architecture, group=group)
@@ -249,7 +286,7 @@ def test_a_run_of_the_users_own_class_needs_that_class(command, gpt_run, tmp_pat
     own = {"_target_": "mine.Scaled", "args": {"scale": 3.0}}
     edit_manifest(checkpoint, lambda manifest: manifest["config"]["model"].update(own))
     with pytest.raises(ValueError, match=r"set model\._target_=mine\.Scaled"):
-        open_source(checkpoint).check_class(None)
+        train(tmp_path / "tuned", corpus, f"model.init_from={checkpoint}")
     with pytest.raises(ValueError, match=r"trained as mine\.Scaled.*model_class"):
         load_pretrained(checkpoint)
     with pytest.raises(SystemExit, match=r"mine\.Scaled has no counterpart"):

@@ -63,7 +63,13 @@ def _data_config(source: Source, args: argparse.Namespace) -> DataConfig:
     from megapos.data.opening import refuse_unused_settings, train_sources, val_sources
     from megapos.models.run_source import RunSource
 
-    config = source.data_config if isinstance(source, RunSource) else DataConfig()
+    from ..storage.paths import located
+
+    config = DataConfig()
+    if isinstance(source, RunSource):
+        config, directory = source.data_config, source.checkpoint.manifest.get("directory")
+        paths = {key: located(getattr(config, key), directory) for key in ("train", "val", "cache_dir")}
+        config = replace(config, **paths)
     if args.corpus:
         config = replace(config, val=args.corpus, val_samples=None, format=None)
     keys = "text_key", "format", "token_dtype", "special_tokens"
