@@ -36,7 +36,7 @@ class StoredTensor:
 
 
 def open_tensors(paths: Iterable[Path]) -> dict[str, StoredTensor]:
-    tensors = {}
+    tensors: dict[str, StoredTensor] = {}
     for path in paths:
         try:
             file = safe_open(path, "pt")

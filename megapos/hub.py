@@ -27,11 +27,13 @@ class Repository:
         name: the folder's absolute path, or the hub name without a revision.
         revision: the commit, or None for a folder.
         listing: the files of that commit.
+        only_cached: the hub could not be asked for its listing, so it may have more files than these.
     """
 
     name: str
     revision: str | None = None
     listing: tuple[str, ...] = ()
+    only_cached: bool = False
 
     @property
     def pinned_name(self) -> str:
@@ -108,6 +110,7 @@ def open_repository(name: str | Path) -> Repository:
         listing = [file.path for file in get_cached_repo_tree(repository, revision=snapshot.name)]
     except errors.CachedRepoTreeNotFoundError:  # offline, with a cache that was filled file by file
         listing = [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()]
+        return Repository(repository, snapshot.name, tuple(listing), only_cached=True)
     return Repository(repository, snapshot.name, tuple(listing))
 
 
@@ -131,7 +134,7 @@ def _explained(repository: str, wanted: str) -> Iterator[None]:
         ) from None
     except errors.HFValidationError:
         raise ValueError("it is not a folder, and not a hub name such as owner/name") from None
-    except (OSError, ValueError) as error:
+    except Exception as error:  # a broken download raises an error of whichever HTTP library is in use
         if is_offline_mode():
             raise ValueError(
                 f"it is not a folder, HF_HUB_OFFLINE is set, and the cache lacks {wanted}; run once with "

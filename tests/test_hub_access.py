@@ -4,7 +4,7 @@ import pytest
 from huggingface_hub import hf_hub_download, snapshot_download
 
 from megapos.hub import open_repository
-from tests.mock_hub import go_offline, serving
+from tests.mock_hub import Handler, go_offline, serving
 
 NAME = "owner/model"
 OLD = {"config.json": b'{"age": "old"}', "model.safetensors": b"old", "templates/tools.jinja": b"tools"}
@@ -94,6 +94,15 @@ def test_a_refusal_names_its_cause(hub, name, message):
     hub.gated.add("owner/gated")
     with pytest.raises(ValueError, match=message):
         open_repository(name)
+
+
+def test_a_download_that_breaks_off_is_named(hub, monkeypatch):
+    hub.push(NAME, OLD)
+    repository = open_repository(NAME)
+    monkeypatch.setattr(Handler, "do_GET", lambda handler: None)  # it hangs up without an answer
+    monkeypatch.setattr("time.sleep", lambda seconds: None)  # between retries
+    with pytest.raises(ValueError, match=r"did not serve its model\.safetensors"):
+        repository.find("model.safetensors")
 
 
 def test_a_folder_reads_as_the_hub_does(hub, tmp_path):

@@ -2,6 +2,7 @@ import os
 import re
 import runpy
 import shlex
+import shutil
 import subprocess
 import sysconfig
 from pathlib import Path
@@ -26,6 +27,14 @@ def count():
 """
 
 
+def run(command, folder, **variables):
+    path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
+    environment = os.environ | {"PATH": path, **variables}
+    done = subprocess.run(shlex.split(command), cwd=folder, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
 @pytest.mark.parametrize(
     ("name", "line"),
     [
@@ -37,14 +46,17 @@ def test_an_example_ends_cleanly_under_its_documented_command(tmp_path, name, li
     (command,) = re.findall(r"^torchrun .*", (EXAMPLES / name).read_text(), re.MULTILINE)
     assert command in (EXAMPLES.parent / "docs/layers.md").read_text()
     (tmp_path / "sitecustomize.py").write_text(COUNT_THREADS_AT_EXIT)
-    path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
-    environment = os.environ | {"PATH": path, "PYTHONPATH": str(tmp_path)}
-    done = subprocess.run(
-        shlex.split(command), cwd=EXAMPLES.parent, env=environment, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
+    done = run(command, EXAMPLES.parent, PYTHONPATH=str(tmp_path))
     assert len(re.findall(line, done.stdout)) == 2, done.stdout
     assert re.findall(r"(\d) gloo threads", done.stdout) == ["0", "0"]
+
+
+def test_the_custom_model_trains_under_its_documented_command(tmp_path):
+    folder = shutil.copytree(EXAMPLES / "custom", tmp_path / "custom")
+    (command,) = re.findall(r"^megapos .*", (folder / "mixer.py").read_text(), re.MULTILINE)
+    done = run(f"{command} train.stop_at=2 data.val_samples=2", folder, XDG_CACHE_HOME=str(tmp_path))
+    assert done.stderr == ""
+    assert len(list(folder.glob("runs/*/checkpoints/step_2"))) == 1
 
 
 @on_ranks(2)

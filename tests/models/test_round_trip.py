@@ -6,6 +6,7 @@ import shutil
 import pytest
 import torch
 import transformers
+from huggingface_hub import hf_hub_download
 from safetensors import safe_open
 from safetensors.torch import load_file
 
@@ -174,6 +175,21 @@ def test_a_sharded_hub_model_is_read_at_one_recorded_revision_and_then_offline(t
     export(source.architecture, source.tensors(), tmp_path / "out", origin=origin)
     recorded = safe_open(tmp_path / "out/model.safetensors", "pt").metadata()
     assert (recorded["base_model"], recorded["base_revision"]) == ("owner/model", commit)
+
+
+def test_offline_a_config_is_not_given_the_cached_weights_of_another_commit(tmp_path, monkeypatch):
+    old = saved("gpt2", tmp_path / "model")
+    with serving(monkeypatch, tmp_path / "cache") as hub:
+        commit = hub.push("owner/model", tmp_path / "model")
+        for file in ("config.json", "model.safetensors"):
+            hf_hub_download("owner/model", file)
+        edit_config(tmp_path / "model", layer_norm_epsilon=0.5)
+        hub.push("owner/model", tmp_path / "model")
+        hf_hub_download("owner/model", "config.json")
+        go_offline(monkeypatch)
+        with pytest.raises(ValueError, match=r"the cache has no model\.safetensors of commit"):
+            open_source("owner/model")
+        assert_same_logits(load_pretrained(f"owner/model@{commit}"), old)
 
 
 @pytest.mark.hub

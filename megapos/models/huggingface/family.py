@@ -15,7 +15,7 @@ from megapos.parallel.shard import Shard, named_shards
 Config = dict[str, Any]
 """The content of a `config.json`."""
 
-FIELD_TYPES = {entry.name: entry.type for entry in fields(Architecture)}
+FIELD_TYPES: dict[str, Any] = {entry.name: entry.type for entry in fields(Architecture)}
 # Far above any published model's. A number beyond them is damage, on which building the model would stall.
 LIMITS = {"vocab_size": 2**24, "max_positions": 2**24, "heads": 2**14, "kv_heads": 2**14, "head_dim": 2**14}
 LIMITS |= {"position_base": 10**18}

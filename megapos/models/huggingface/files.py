@@ -28,6 +28,7 @@ def weight_files(repository: Repository) -> list[Path]:
     if single := repository.find(WEIGHTS):
         return [single]
     if (index := repository.read_object(INDEX)) is None:
+        _refuse_partial_cache(repository, WEIGHTS)
         raise ValueError(
             f"there is no {WEIGHTS} or {INDEX}; megapos reads no pickle (.bin), so save the model again "
             "with transformers' save_pretrained"
@@ -37,9 +38,18 @@ def weight_files(repository: Repository) -> list[Path]:
     paths = []
     for name in sorted(set(map(str, weight_map.values()))):
         if Path(name).name != name or not (path := repository.find(name)):
+            _refuse_partial_cache(repository, name)
             raise ValueError(f"{INDEX} lists {name}, which is not a file beside it; copy the model again")
         paths.append(path)
     return paths
+
+
+def _refuse_partial_cache(repository: Repository, missing: str) -> None:
+    if repository.only_cached:
+        raise ValueError(
+            f"the hub is offline or out of reach, and the cache has no {missing} of commit "
+            f"{repository.revision}; run once online, or name a commit that is cached, as in NAME@COMMIT"
+        )
 
 
 @contextmanager
