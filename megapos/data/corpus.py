@@ -55,10 +55,13 @@ class Corpus:
             row[column:filled] = file.read(start, stop, self.vocab_size)
         return filled
 
-    def mark_documents(self, position: int, row: np.ndarray, end_of_text_id: int | None) -> None:
-        """Set `row` to True wherever a document begins, from `position` on."""
-        for file, start, stop, column in self._stretches(position, len(row)):
-            row[file.document_starts(start, stop, end_of_text_id) - start + column] = True
+    def document_starts(self, position: int, count: int, end_of_text_id: int | None) -> list[int]:
+        """Where documents begin among the `count` tokens from `position` on, counted from there."""
+        return [
+            document - start + column
+            for file, start, stop, column in self._stretches(position, count)
+            for document in file.document_starts(start, stop, end_of_text_id).tolist()
+        ]
 
     @cached_property
     def edges(self) -> list[int]:

@@ -45,8 +45,11 @@ class RawFile:
                 return
             readers = {"jsonl": self._json, "csv": self._csv, "tsv": self._tsv, "parquet": self._parquet}
             for text in readers[self._kind]():
-                for start in range(0, len(text) or 1, BLOCK_SIZE):
-                    yield text[start : start + BLOCK_SIZE], start + BLOCK_SIZE >= len(text)
+                start = 0
+                while len(text) - start > BLOCK_SIZE:
+                    yield text[start : start + BLOCK_SIZE], False
+                    start += BLOCK_SIZE
+                yield text[start:], True
         except (OSError, EOFError, lzma.LZMAError) as error:  # these do not name the file
             raise ValueError(f"{self.path} cannot be read; is it truncated or misnamed? ({error})") from None
 

@@ -6,14 +6,19 @@ frame lacks in the file. A window is `context - len(frame)` slots of that longer
 then fits into a row once each part is framed, and it is still found directly from its number.
 """
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate, pairwise
 from pathlib import Path
 
 import numpy as np
 
+from .content import create_once, hash_of
 from .corpus import Corpus
+from .token_file import TokenFile
+
+SCAN_SIZE = 1 << 22  # tokens
 
 
 @dataclass(frozen=True)
@@ -27,17 +32,32 @@ class Frame:
     def __len__(self) -> int:
         return len(self.opening) + len(self.closing)
 
-    def inputs(self, tokens: np.ndarray, begins: np.ndarray) -> list[list[int]]:
-        """Each part of a window, framed once. `begins` is True where a document does."""
-        marks, inputs = {*self.opening, *self.closing, self.end_of_text_id}, []
-        for start, stop in pairwise([0, *np.flatnonzero(begins).tolist(), len(tokens)]):
-            while start < stop and tokens[start] in marks:
+    @cached_property
+    def _marks(self) -> set[int]:
+        return {*self.opening, *self.closing, self.end_of_text_id}
+
+    def pack(self, tokens: np.ndarray, starts: list[int], row: np.ndarray, begins: np.ndarray) -> int:
+        """Write a window into `row` with each part framed once, and return how many ids that took.
+
+        `starts` says where documents begin in `tokens`. `begins` is set to True where they do in `row`.
+        """
+        column = 0
+        for start, stop in pairwise([0, *starts, len(tokens)]):
+            while start < stop and tokens.item(start) in self._marks:
                 start += 1
-            while start < stop and tokens[stop - 1] in marks:
+            while start < stop and tokens.item(stop - 1) in self._marks:
                 stop -= 1
             if start < stop:
-                inputs.append([*self.opening, *tokens[start:stop].tolist(), *self.closing])
-        return inputs
+                begins[column] = column > 0
+                for token in self.opening:
+                    row[column] = token
+                    column += 1
+                row[column : column + stop - start] = tokens[start:stop]
+                column += stop - start
+                for token in self.closing:
+                    row[column] = token
+                    column += 1
+        return column
 
 
 class Slots:
@@ -45,13 +65,8 @@ class Slots:
 
     def __init__(self, corpus: Corpus, frame: Frame, cache: Path) -> None:
         self._corpus = corpus
-        self._spare = [max(len(frame) - file.stored_frame, 0) for file in corpus.files]
-        self._tables = [
-            file.document_table(frame.end_of_text_id, cache) if spare else (0, int)
-            for file, spare in zip(corpus.files, self._spare, strict=True)
-        ]
-        sizes = (len(file) + self._spare[i] * self._tables[i][0] for i, file in enumerate(corpus.files))
-        self._edges = list(accumulate(sizes, initial=0))
+        self._files = [FileSlots(file, frame, cache) for file in corpus.files]
+        self._edges = list(accumulate(map(len, self._files), initial=0))
         self._first, self._stop = self._slot(corpus.start), self._slot(corpus.stop)
 
     def __len__(self) -> int:
@@ -63,21 +78,53 @@ class Slots:
         if slot >= self._stop:
             return len(self._corpus)
         file = bisect_right(self._edges, slot) - 1
-        slot -= self._edges[file]
-        (count, start_of), spare = self._tables[file], self._spare[file]
-        begun = bisect_right(range(count), slot, key=lambda document: start_of(document) + spare * document)
-        position = max(slot - spare * begun, start_of(begun - 1)) if begun else slot
-        return self._corpus.edges[file] + position - self._corpus.start
+        before_the_file = self._corpus.edges[file] - self._corpus.start
+        return before_the_file + self._files[file].position(slot - self._edges[file])
 
     def _slot(self, position: int) -> int:
         """The first slot that belongs to a token, which is counted from the start of the first file."""
         file = bisect_right(self._corpus.edges, position) - 1
-        if file == len(self._tables):
+        if file == len(self._files):
             return self._edges[file]
-        position -= self._corpus.edges[file]
-        count, start_of = self._tables[file]
-        return (
-            self._edges[file]
-            + position
-            + self._spare[file] * bisect_right(range(count), position - 1, key=start_of)
-        )
+        return self._edges[file] + self._files[file].slot(position - self._corpus.edges[file])
+
+
+class FileSlots:
+    """The slots of one file. If its documents lack their frame, the cache keeps the first slot of each."""
+
+    def __init__(self, file: TokenFile, frame: Frame, cache: Path) -> None:
+        self._size = len(file)
+        self._spare = spare = max(len(frame) - file.stored_frame, 0)
+
+        def scan(output: Path) -> None:
+            documents = 0
+            with (draft := output.with_suffix(".partial")).open("wb") as table:
+                for first in range(0, len(file), SCAN_SIZE):
+                    last = min(first + SCAN_SIZE, len(file))
+                    starts = file.document_starts(first, last, frame.end_of_text_id)
+                    table.write((starts + spare * (documents + np.arange(len(starts)))).astype("<i8").data)
+                    documents += len(starts)
+            draft.replace(output)
+
+        if spare:
+            key = hash_of(file.digest, file.index_digest, file.dtype.name, frame.end_of_text_id, spare)
+            self._first_slots = TokenFile(create_once(cache / "files" / f"{key}.slots", scan), "<i8")
+            self._size += spare * len(self._first_slots)
+
+    def __len__(self) -> int:
+        return self._size
+
+    def position(self, slot: int) -> int:
+        """How many tokens come before a slot."""
+        if not self._spare:
+            return slot
+        first_slots = self._first_slots.tokens
+        begun = int(first_slots.searchsorted(slot, "right"))
+        if not begun:
+            return slot
+        document_start = first_slots.item(begun - 1) - self._spare * (begun - 1)
+        return max(slot - self._spare * begun, document_start)
+
+    def slot(self, position: int) -> int:
+        """The first slot that belongs to a token."""
+        return bisect_left(range(self._size), position, key=self.position)

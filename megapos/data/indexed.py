@@ -4,10 +4,9 @@ import json
 import shutil
 import struct
 from bisect import bisect_left
-from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, get_origin, get_type_hints
 
 import numpy as np
 
@@ -42,6 +41,12 @@ class Metadata:
     """What each document begins with."""
     special_tokens: str = "text"
     spelled_special_tokens: int = 0
+
+    def __post_init__(self) -> None:
+        for name, hint in get_type_hints(Metadata).items():
+            value, kind = getattr(self, name), list if get_origin(hint) is list else hint
+            if not isinstance(value, kind):
+                raise ValueError(f"{name} is {value!r:.40}")
 
     def save(self, path: Path) -> None:
         beside(path, META).write_text(json.dumps(asdict(self), indent=2) + "\n")
@@ -90,13 +95,6 @@ class IndexedFile(TokenFile):
                 f"{self.path} and its {IDX} are not the pair that {beside(self.path, META).name} describes; "
                 "copy or prepare the set again"
             )
-
-    def document_table(self, end_of_text_id: int | None, cache: Path) -> tuple[int, Callable[[int], int]]:
-        def position(number: int) -> int:
-            _, pointers, boundaries = self._tables()
-            return int(pointers[boundaries[number]]) // self.dtype.itemsize
-
-        return bisect_left(self._tables()[2], self._sequences), position
 
     def document_starts(self, start: int, stop: int, end_of_text_id: int | None) -> np.ndarray:
         _, pointers, boundaries = self._tables()

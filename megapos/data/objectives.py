@@ -13,6 +13,7 @@ from .batch import IGNORE, Batch
 from .corpus import Corpus
 from .framing import Frame, Slots
 from .order import keyed_hash
+from .token_file import verified_reads
 
 Window = tuple[Corpus, int]  # a corpus, and the number of a window in it
 
@@ -58,7 +59,8 @@ class Objective(ABC):
         for row, (corpus, window) in enumerate(windows):
             lengths[row] = corpus.read(window * self.stride, tokens[row])
             if self.isolate:
-                corpus.mark_documents(window * self.stride, begins[row], self.end_of_text_id)
+                starts = corpus.document_starts(window * self.stride, self.width, self.end_of_text_id)
+                begins[row, starts] = True
         begins[:, 0] = False
         return tokens, np.arange(self.width) < lengths, begins
 
@@ -76,7 +78,8 @@ class CausalLM(Objective):
         return self.context + 1
 
     def batch(self, windows: Sequence[Window], keys: np.ndarray, first_sample: int) -> Batch:
-        tokens, real, begins = self._read(windows, len(keys))
+        with verified_reads():
+            tokens, real, begins = self._read(windows, len(keys))
         return Batch(  # padding needs no mask: it comes last, and attention only looks back
             tokens=torch.from_numpy(tokens[:, :-1].copy()),
             targets=torch.from_numpy(np.where(real[:, 1:], tokens[:, 1:], IGNORE)),
@@ -110,26 +113,35 @@ class MaskedLM(Objective):
         return self.stride
 
     def batch(self, windows: Sequence[Window], keys: np.ndarray, first_sample: int) -> Batch:
-        tokens, real, begins = self._read(windows, len(keys))
+        with verified_reads():
+            tokens, real, begins = self._read(windows, len(keys))
         begins[:, 1:] |= real[:, :-1] & ~real[:, 1:]  # padding is a document of its own
 
         bits = keyed_hash(keys[:, None], np.arange(self.context))
-        eligible = real & ~np.isin(tokens, list(self.special_ids))
-        score = np.where(eligible, bits / 2.0**64, np.inf)
+        eligible = real & ~self._is_special.take(tokens, mode="clip")
+        score = bits / 2.0**64
+        score[~eligible] = np.inf
         chosen = eligible & (score <= np.maximum(self.rate, score.min(1, keepdims=True)))
-        targets = np.where(chosen, tokens, IGNORE)
 
-        bits = bits[chosen]
+        selected = np.flatnonzero(chosen)
+        bits, hidden = bits.take(selected), tokens.take(selected)
+        targets = np.full_like(tokens, IGNORE)
+        targets.put(selected, hidden)
         fate = keyed_hash(bits, 0) % 10
         random = self._ordinary_ids[keyed_hash(bits, 1) % len(self._ordinary_ids)]
-        tokens[chosen] = np.where(fate < 8, self.mask_id, np.where(fate == 8, random, tokens[chosen]))
+        tokens.put(selected, np.where(fate < 8, self.mask_id, np.where(fate == 8, random, hidden)))
         return Batch(
             tokens=torch.from_numpy(tokens),
             targets=torch.from_numpy(targets),
             document_ids=torch.from_numpy(begins.cumsum(1)) if self.isolate or not real.all() else None,
-            selected=torch.from_numpy(np.flatnonzero(chosen)),
+            selected=torch.from_numpy(selected),
             first_sample=first_sample,
         )
+
+    @cached_property
+    def _is_special(self) -> np.ndarray:
+        """For each id. The last entry, False, stands for those of a model that has more ids."""
+        return np.isin(np.arange(self.vocab_size + 1), list(self.special_ids))
 
     @cached_property
     def _ordinary_ids(self) -> np.ndarray:
@@ -160,26 +172,23 @@ class FramedMaskedLM(MaskedLM):
 
     def _read(self, windows: Sequence[Window], rows: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         tokens = np.zeros((rows, self.context), np.int64)
-        real, begins = np.zeros((2, rows, self.context), bool)
+        begins = np.zeros((rows, self.context), bool)
+        lengths = np.zeros((rows, 1), np.int64)
         for row, (corpus, window) in enumerate(windows):
-            column = 0
-            for ids in self._inputs(corpus, window):
-                tokens[row, column : column + len(ids)] = ids
-                begins[row, column] = column > 0
-                column += len(ids)
-            real[row, :column] = True
-        return tokens, real, begins
+            lengths[row] = self.frame.pack(*self._window(corpus, window), tokens[row], begins[row])
+        return tokens, np.arange(self.context) < lengths, begins
 
-    def _inputs(self, corpus: Corpus, window: int) -> list[list[int]]:
+    def _window(self, corpus: Corpus, window: int) -> tuple[np.ndarray, list[int]]:
+        """Its tokens as they are stored, and where isolated documents begin among them."""
         start, stop = window * self.stride, min((window + 1) * self.stride, len(corpus))
+        starts = []
         if self.isolate:
             slots = self._slots_of(corpus)
             start, stop = slots.position(start), slots.position(start + self.stride)
-        tokens, begins = np.zeros(stop - start, np.int64), np.zeros(stop - start, bool)
+            starts = corpus.document_starts(start, stop - start, self.end_of_text_id)
+        tokens = np.empty(stop - start, np.int64)
         corpus.read(start, tokens)
-        if self.isolate:
-            corpus.mark_documents(start, begins, self.end_of_text_id)
-        return self.frame.inputs(tokens, begins)
+        return tokens, starts
 
     def _slots_of(self, corpus: Corpus) -> Slots:
         if corpus not in self._slots:

@@ -12,9 +12,12 @@ WHOLE = 1 << 31  # shares are fractions of this, small enough that the product o
 def keyed_hash(key: np.ndarray, value: np.ndarray | int) -> np.ndarray:
     """Random uint64s: output number `value` of SplitMix64 seeded with `key`. Each can be a key in turn."""
     bits = key + np.atleast_1d(value + 1).astype(np.uint64) * 0x9E3779B97F4A7C15
-    bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9
-    bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EB
-    return bits ^ (bits >> 31)
+    bits ^= bits >> 30
+    bits *= 0xBF58476D1CE4E5B9
+    bits ^= bits >> 27
+    bits *= 0x94D049BB133111EB
+    bits ^= bits >> 31
+    return bits
 
 
 def seed_key(seed: int) -> np.ndarray:

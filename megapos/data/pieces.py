@@ -39,12 +39,13 @@ class UnbrokenTextError(ValueError):
 def cut(blocks: Iterable[Block], tokenizer: Tokenizer, special_tokens: str) -> Iterator[Piece]:
     """The pieces of one file's documents. Where special tokens are parsed, a spelled end ends a document."""
     end = tokenizer.end_of_text if special_tokens == "parse" and tokenizer.end_is_special else None
-    last_cut = LAST_CHARACTER if isinstance(tokenizer, ByteTokenizer) else LAST_WORD_END
+    has_words = not isinstance(tokenizer, ByteTokenizer)
+    last_cut = LAST_WORD_END if has_words else LAST_CHARACTER
     text, overlap, after_end = "", False, False
     searched = 0  # `text` has no place for a cut before this
     for block, last in blocks:
         text += block
-        if end and end in text[-len(block) - len(end) :]:
+        if end and text.find(end, -len(block) - len(end)) >= 0:
             *documents, text = text.split(end)
             for document in documents:
                 yield Piece(document, overlap, spelled_end=True)
@@ -57,7 +58,7 @@ def cut(blocks: Iterable[Block], tokenizer: Tokenizer, special_tokens: str) -> I
             stop, searched = _find_cut(text, searched, last_cut, tokenizer.added_tokens)
             if stop:
                 yield Piece(text[:stop], overlap, last=False)
-                text, overlap, searched = text[stop - 1 :], True, 0
+                text, overlap, searched = text[stop - 1 if has_words else stop :], has_words, 0
             elif len(text) > UNBROKEN_LIMIT:
                 raise UnbrokenTextError(
                     f"over {UNBROKEN_LIMIT:,} characters follow {text[:20]!r} in which no word ends, and "

@@ -121,13 +121,15 @@ def _encode(batch: list[Piece], tokenizer: Tokenizer, special_tokens: str) -> En
     spelled = sum(piece.spelled_end for piece in batch)
     if special_tokens == "parse":
         spelled += _count_spelled(batch, tokens, tokenizer)
-    return Encoded(np.delete(tokens, repeated), ends, spelled)
+    return Encoded(np.delete(tokens, repeated) if repeated else tokens, ends, spelled)
 
 
 def _count_spelled(batch: list[Piece], tokens: np.ndarray, tokenizer: Tokenizer) -> int:
     """The ids alone would also count each `[UNK]` that stands for an unknown word."""
-    special = np.unique(tokens[np.isin(tokens, list(tokenizer.special_ids - {tokenizer.end_of_text_id}))])
-    spellings = [tokenizer.decode([token]).strip() for token in special]
+    highest = int(tokens.max(initial=0))
+    possible = [token for token in tokenizer.special_ids - {tokenizer.end_of_text_id} if token <= highest]
+    present = np.unique(tokens[np.isin(tokens, possible)]) if possible else []
+    spellings = [tokenizer.decode([token]).strip() for token in present]
     return sum(piece.text.count(spelling) for spelling in filter(None, spellings) for piece in batch)
 
 

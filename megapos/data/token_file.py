@@ -2,14 +2,16 @@
 
 import mmap
 import struct
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
 import xxhash
 
-from .content import create_once, file_hashes, stamp
+from .content import file_hashes, stamp
 from .formats import refuse_signature
 
 LLMC_HEADER_SIZE = 1024
@@ -60,8 +62,27 @@ class MappedFile:
             self._stamp = now
 
     def array(self, dtype: np.dtype | str, offset: int = 0, count: int = -1) -> np.ndarray:
-        self.verify()
+        files = _files_being_read.get(set())
+        if self not in files:
+            self.verify()
+            files.add(self)
         return np.frombuffer(_map(self, self._stamp), dtype, count, offset)
+
+
+_files_being_read: ContextVar[set[MappedFile]] = ContextVar("files_being_read")
+
+
+@contextmanager
+def verified_reads() -> Iterator[None]:
+    """Verify each file that this thread reads within it twice: before its first read, and after its last."""
+    files: set[MappedFile] = set()
+    outer = _files_being_read.set(files)
+    try:
+        yield
+    finally:
+        _files_being_read.reset(outer)
+        for file in files:  # also after an error, which a change may have caused
+            file.verify()
 
 
 @lru_cache(maxsize=128)
@@ -131,9 +152,10 @@ class TokenFile:
 
     def read(self, start: int, stop: int, vocab_size: int) -> np.ndarray:
         """Tokens `start` to `stop`, all known to be within the vocabulary."""
-        tokens = self.tokens[start:stop].copy()
-        self._file.verify()  # it may have been written to during the copy
-        if len(tokens) and (tokens.max() >= vocab_size or (self.dtype.kind == "i" and tokens.min() < 0)):
+        tokens = self.tokens[start:stop]
+        if len(tokens) and (  # on one row, these are several times as quick as max and min
+            tokens.item(tokens.argmax()) >= vocab_size or tokens.item(tokens.argmin()) < 0
+        ):
             at = int(np.argmax((tokens >= vocab_size) | (tokens < 0)))
             raise ValueError(
                 f"{self.path} has token {tokens[at]} at position {start + at}, outside the model's "
@@ -153,20 +175,6 @@ class TokenFile:
         before = max(start - 1, 0)
         starts = before + 1 + np.flatnonzero(self.tokens[before : stop - 1] == end_of_text_id)
         return starts if start else np.append(0, starts)
-
-    def document_table(self, end_of_text_id: int | None, cache: Path) -> tuple[int, Callable[[int], int]]:
-        """How many documents there are, and the position of each by its number."""
-
-        def scan(output: Path) -> None:
-            with (draft := output.with_suffix(".partial")).open("wb") as table:
-                for start in range(0, len(self), SMALL):
-                    starts = self.document_starts(start, min(start + SMALL, len(self)), end_of_text_id)
-                    table.write(starts.astype("<i8").data)
-            draft.replace(output)
-
-        name = f"{self.digest}-{self.dtype.name}-{end_of_text_id}.starts"
-        table = TokenFile(create_once(cache / "files" / name, scan), "<i8")
-        return len(table), lambda number: int(table.tokens[number])
 
     def _expect_size(self, tokens: int, according_to: str) -> None:
         expected = self._offset + tokens * self.dtype.itemsize

@@ -215,9 +215,11 @@ class ByteTokenizer(Tokenizer):
         self, texts: Sequence[str], special_tokens: str = "parse"
     ) -> tuple[np.ndarray, list[int]]:
         encoded = [text.encode() for text in texts]
-        if special_tokens == "parse":  # 0xfe and 0xff are never valid UTF-8, so they can stand for the two
-            end, mask = self._spellings[256], self._spellings[257]
-            encoded = [text.replace(end, b"\xfe").replace(mask, b"\xff") for text in encoded]
+        joined, end, mask = b"".join(encoded), self._spellings[256], self._spellings[257]
+        if special_tokens == "text" or not (end in joined or mask in joined):
+            return np.frombuffer(joined, np.uint8), list(map(len, encoded))
+        # 0xfe and 0xff are never valid UTF-8, so they can stand for the two.
+        encoded = [text.replace(end, b"\xfe").replace(mask, b"\xff") for text in encoded]
         ids = np.frombuffer(b"".join(encoded), np.uint8).astype(np.uint16)
         ids[ids >= 0xFE] += 2
         return ids, list(map(len, encoded))

@@ -1,12 +1,17 @@
-"""Seeded mutations of valid token files: each gives an error that names the file, or the right tokens."""
+"""Mutations of valid files: each gives an error that names the file, or the right tokens."""
 
+import json
 import random
+import re
+import shutil
+from itertools import product
 
 import numpy as np
 import pytest
 
 from megapos.data.indexed import open_token_file
-from tests.data.samples import llmc, megatron
+from megapos.data.tokenizer import load_tokenizer
+from tests.data.samples import dataset, json_lines, llmc, megatron, prepared
 
 TOKENS = list(range(1, 25))
 EDGES = [0, 1, 2, 7, 8, 24, 2**15, 2**31 - 1, 2**31, 2**32 - 1, 2**61, 2**63 - 1, 2**63, 2**64 - 1]
@@ -62,3 +67,32 @@ def test_llmcs_header(header, tmp_path):
         path.write_bytes(mutated)
         outcomes.append(opens_rightly(path))
     assert 0 < sum(outcomes) < len(outcomes) / 3
+
+
+@pytest.mark.parametrize("value", [None, True, -1, 2.5, "x", [], ["x"], {}, {"x": 1}])
+def test_a_value_of_any_type_in_a_prepared_files_record(value, tmp_path):
+    tokens = prepared(tmp_path / "x", json_lines(tmp_path / "text.jsonl", ["some text"]))
+    valid = json.loads((tmp_path / "x.meta.json").read_text())
+    for key in valid:
+        (tmp_path / "x.meta.json").write_text(json.dumps(valid | {key: value}))
+        try:
+            data = dataset(tmp_path / "x", tokenizer="bytes")
+        except ValueError as error:
+            assert re.search(r"x\.(meta\.json|bin)", str(error))
+        else:
+            assert data.corpora[0].files[0].tokens.tolist() == tokens
+
+
+@pytest.mark.parametrize("family", ["qwen", "bert_cased", "llama2"])
+def test_a_value_of_any_type_in_a_tokenizers_config(family, small_tokenizers, tmp_path):
+    folder = shutil.copytree(small_tokenizers[family], tmp_path / "x")
+    valid = json.loads((folder / "tokenizer_config.json").read_text())
+    keys = "eos_token cls_token added_tokens_decoder extra_special_tokens do_lower_case tokenizer_class"
+    for key, value in product(keys.split(), [None, -1, "x", [1], {"x": 1}, {"content": 1}]):
+        (folder / "tokenizer_config.json").write_text(json.dumps(valid | {key: value}))
+        try:
+            tokenizer = load_tokenizer(str(folder))
+        except ValueError as error:
+            assert f"cannot load tokenizer {folder}" in str(error)
+        else:
+            assert "quick" in tokenizer.decode(tokenizer.encode_input("a quick cat"))

@@ -69,11 +69,11 @@ def test_any_window_of_megatrons_files_has_their_tokens_and_documents(tmp_path_f
     )
     assert sum(map(len, corpus.files)) == len(tokens)
     for at in range(len(tokens)):
-        row, begins = np.zeros(width, int), np.zeros(width, bool)
+        row = np.zeros(width, int)
         count = corpus.read(at, row)
-        corpus.mark_documents(at, begins, None)
         assert row[:count].tolist() == tokens[at : at + width]
-        assert set(at + np.flatnonzero(begins)) == starts & set(range(at, at + count))
+        found = {at + start for start in corpus.document_starts(at, width, None)}
+        assert found == starts & set(range(at, at + count))
 
 
 @pytest.mark.parametrize("form", ["megatron", "nanogpt", "llmc16", "llmc32"])

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 # A terminal would obey these. A model can write any of them.
 CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+SURROGATES = re.compile(r"[\ud800-\udfff]")  # what Python makes of invalid bytes in an argument
 
 
 def main(argv: list[str]) -> None:
@@ -27,6 +28,8 @@ def main(argv: list[str]) -> None:
     add("--top-p", type=float, metavar="P", help="draw from the fewest tokens whose probabilities reach P")
     add("--seed", type=int, default=0, metavar="N", help="the same seed gives the same text (default: 0)")
     args = parser.parse_args(argv)
+    if SURROGATES.search(args.prompt):
+        raise ValueError("--prompt is not UTF-8; convert it, or set the terminal to UTF-8")
 
     from megapos.models.pretrained import open_source
 
