@@ -16,9 +16,9 @@ def random_llama(folder, tokenizer_name):
     """A model that writes anything, broken characters included, saved with that tokenizer."""
     tokenizer = load_tokenizer(tokenizer_name)
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    ends = {"bos_token_id": None, "eos_token_id": tokenizer.end_of_text_id}
+    ids = {"vocab_size": tokenizer.vocab_size, "bos_token_id": None, "eos_token_id": tokenizer.end_of_text_id}
     torch.manual_seed(0)
-    model = LlamaForCausalLM(LlamaConfig(tokenizer.vocab_size, initializer_range=1.0, **sizes, **ends)).eval()
+    model = LlamaForCausalLM(LlamaConfig(initializer_range=1.0, **sizes, **ids)).eval()
     model.save_pretrained(folder)
     if tokenizer_name == "bytes":
         tokenizer.save(folder)
@@ -47,18 +47,15 @@ def as_shown(text):
 @pytest.mark.parametrize("family", ["bytes", "qwen", "llama3", "llama2", "bert_renamed", "xlm"])
 def test_an_open_prompt_is_continued_as_in_transformers(family, small_tokenizers, tmp_path, capsys):
     model, theirs = random_llama(tmp_path, small_tokenizers.get(family, family))
-    prompt, end = "The quick fox", model.config.eos_token_id
-    ids = [token for token in theirs(prompt).input_ids if token != end]
+    if family == "llama2":  # its decoder lets a broken byte spoil earlier ones, which no stream can follow
+        model.lm_head.weight.data[theirs.convert_tokens_to_ids([f"<0x{b:X}>" for b in range(128, 256)])] = 0
+        model.save_pretrained(tmp_path)
+    end = model.config.eos_token_id
+    ids = [token for token in theirs(PROMPT).input_ids if token != end]
     new = [token for token in continuation(model, ids) if token != end]
     whole, start = (theirs.decode(part, clean_up_tokenization_spaces=False) for part in (ids + new, ids))
-    printed = generate(tmp_path, capsys, prompt).out
-    if family == "llama2":  # one invalid byte spoils the valid ones before it, but those are shown by then
-        ours, expected = (
-            set(text.replace(INCOMPLETE, " ").split()) for text in (printed, whole[len(start) :])
-        )
-        assert all(any(word in shown for shown in ours) for word in expected)
-    else:
-        assert printed == prompt + as_shown(whole.removeprefix(start).rstrip(INCOMPLETE)) + "\n"
+    expected = as_shown(whole.removeprefix(start).rstrip(INCOMPLETE))
+    assert generate(tmp_path, capsys).out == f"{PROMPT}{expected}\n" and len(new) > 5
 
 
 def test_it_stops_at_any_of_the_generation_configs_ids_and_says_why(small_tokenizers, tmp_path, capsys):
