@@ -9,12 +9,14 @@ import shutil
 from pathlib import Path
 
 import pytest
+import yaml
 
 from megapos.data.config import DataConfig
 from megapos.data.dataset import Dataset, tokenizer_for
 from megapos.data.migration import migrate_data_config
 from megapos.data.resume import data_differences
 from tests.data.samples import dataset
+from tests.train import runs
 
 SAME_BATCHES = ["start_token", "special_tokens", "side_files", "prepared", "bare", "folder", "table"]
 
@@ -43,6 +45,14 @@ def test_a_migrated_run_gets_the_batches_that_it_would_have_had(kind):
     expected, batch = json.loads(Path(f"stopped/{kind}.json").read_text()), data.train_batch(0, 16)
     assert (batch.tokens.tolist(), batch.targets.tolist()) == (expected["tokens"], expected["targets"])
     assert notes == differences == data.notes == []
+
+
+@pytest.mark.parametrize(("kind", "loss"), [("start_token", 5.99194717), ("special_tokens", 5.53000859)])
+def test_a_run_resumes_to_the_validation_loss_that_version_1_reached(kind, loss):
+    run = runs.train(Path(f"stopped/{kind}").absolute(), [])
+    assert runs.metrics(run, "val_loss")[-1] == (4, pytest.approx(loss, abs=1e-5))
+    stored = yaml.safe_load((run / "config.yaml").read_text())["data"]
+    assert (stored["start_token"], stored["special_tokens"]) == (False, "text")
 
 
 def test_a_bert_goes_on_with_the_new_framing_and_says_so():
