@@ -29,7 +29,7 @@ FP16_GAIN = 16.0  # lifts probabilities of 1 / V clear of fp16's subnormal numbe
 
 
 def exponentiate_with_casts_(logits: Tensor, scratch: Tensor) -> tuple[Tensor, Tensor]:
-    """`exponentiate_` for a GPU, whose kernels cast as they go. The fp32 `scratch` is written and read once."""
+    """`exponentiate_` for a GPU, whose kernels cast as they go. `scratch` is written and read once."""
     peak = logits.amax(-1).float().clamp(min=torch.finfo(torch.float32).min)
     torch.exp(torch.sub(logits, peak.unsqueeze(-1), out=scratch), out=logits)
     return peak, logits.sum(-1, dtype=torch.float32)

@@ -21,7 +21,7 @@ WORKLOADS: dict[str, Callable[[Setup], None]] = {
     "twins": twins.benchmark,
 }
 DEFAULT = {
-    "cpu": ["head", "tensor", "data", "single", "masked", "speedrun"],
+    "cpu": ["head", "tensor", "data", "single", "masked", "zero", "speedrun"],
     "cuda": ["gpt2", "head", "tensor", "data"],
 }
 

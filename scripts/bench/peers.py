@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from megapos.train.settings.config import Config
 from torch import Tensor
 
+from megapos import GPT
 from megapos.checkpoint import newest_checkpoint
 from megapos.data.batch import Batch
 
@@ -65,6 +66,49 @@ def compiled_pytorch(work: Work) -> Step:
         return total
 
     return step
+
+
+def _our_model(work: Work) -> GPT:
+    """So that only the engines differ."""
+    with torch.device(work.config.train.device):
+        model = GPT(work.config.model)
+    stored = newest_checkpoint(work.initial)[0].tensors("model")
+    model.load_state_dict({name: stored[name][...] for name in stored})
+    return model
+
+
+def _data_parallel_step(work: Work, model: torch.nn.Module) -> Step:
+    optimizer, train = work.adamw(list(model.parameters())), work.config.train
+
+    def step(batch: Batch) -> Tensor:
+        own = batch.map(lambda tensor: tensor.tensor_split(dist.get_world_size())[dist.get_rank()])
+        with torch.autocast(train.device, torch.bfloat16, enabled=train.precision == "bf16"):
+            loss = model(own.tokens, target=own.targets)
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), work.config.optim.clip)
+        optimizer.step()
+        optimizer.zero_grad()
+        dist.all_reduce(share := loss.detach().float() / dist.get_world_size())
+        return share
+
+    return step
+
+
+def torch_ddp(work: Work) -> Step:
+    model = torch.nn.parallel.DistributedDataParallel(_our_model(work), gradient_as_bucket_view=True)
+    return _data_parallel_step(work, model)
+
+
+def torch_fsdp2(work: Work) -> Step:
+    """A unit for each block, with 16-bit weights and fp32 gradient sums, as torchtitan sets it up."""
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    model, train = _our_model(work), work.config.train
+    mesh = dist.init_device_mesh(train.device, (dist.get_world_size(),))
+    policy = MixedPrecisionPolicy(torch.bfloat16 if train.precision == "bf16" else None, torch.float32)
+    for module in (*model.blocks.values(), model):
+        fully_shard(module, mesh=mesh, mp_policy=policy)
+    return _data_parallel_step(work, model)
 
 
 def megatron_core(work: Work) -> Step:

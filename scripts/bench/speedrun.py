@@ -6,6 +6,7 @@ import sys
 import time
 from pathlib import Path
 
+from megapos.train.launch.forks import tuned_allocator
 from megapos.train.settings.compose import quoted
 
 from .harness import Result, Setup, compare, train
@@ -31,6 +32,7 @@ def benchmark(setup: Setup) -> None:
             sys.exit(f"time to loss: megapos ended at {loss:.4f}, above {TARGET}")
         return Result(seconds)
 
+    @tuned_allocator()
     def recipe() -> Result:
         command = [
             sys.executable,

@@ -4,7 +4,7 @@ import contextlib
 import io
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -29,6 +29,7 @@ RUN = (
     "train.sample_tokens=0 model.dropout=0 optim.lr=3e-4 optim.warmup=0 optim.schedule=constant"
 )
 SHAPE = "model.layers=6 model.hidden=384 model.heads=6 model.context=256"
+OVER_GLOO = "launch.shared_memory=false"
 SMALL = "model.layers=1 model.hidden=32 model.heads=2 model.vocab_size=1024 train.compile=false"
 
 
@@ -81,7 +82,10 @@ def peer(setup: Setup, build: Callable, work: peers.Work, padded: list[Batch]) -
     return Result(seconds, hardware.peak_memory(torch.device(setup.device)), checks)
 
 
-def contest(setup: Setup, title: str, settings: str, name: str, build: Callable) -> None:
+def contest(
+    setup: Setup, title: str, settings: str, builders: Mapping[str, Callable], variants: Sequence[str] = ("",)
+) -> None:
+    """Ours runs once with each of `variants`, over gloo as the peers do, and the peers get our allocator."""
     folder = Path(tempfile.mkdtemp(dir=setup.scratch))
     overrides = [*f"{RUN} {settings} {SMALL * setup.small}".split(), f"data.train={folder / 'tokens'}"]
     config = compose([*overrides, f"train.device={setup.device}"])
@@ -92,14 +96,19 @@ def contest(setup: Setup, title: str, settings: str, name: str, build: Callable)
     masked, ranks = config.model.kind == "bert", config.parallel.ranks
     initial, _ = train(setup, [*overrides, "train.stop_at=1", "optim.lr=0", "train.compile=false"])
     work = peers.Work(config, initial.path, folder / "exported")
-    if build is peers.transformers_with_deepspeed:
+    if peers.transformers_with_deepspeed in builders.values():
         with contextlib.redirect_stdout(None):
             cli.main(["export", str(initial.path), str(work.exported)])
     padded = padded_batches(documents, config.model.vocab_size - 1) if masked else []
-    contestants = {"megapos": partial(ours, setup, overrides, masked)}
-    contestants[name] = partial(spawn, setup, ranks, peer, build, work, padded)
-    if setup.device == "cpu":
-        contestants["  with our allocator settings"] = tuned_allocator()(contestants[name])
+    contestants = {
+        f"megapos {variant}": partial(ours, setup, [*overrides, OVER_GLOO, *variant.split()], masked)
+        for variant in variants
+    }
+    for name, build in builders.items():
+        contestants[name] = tuned_allocator()(partial(spawn, setup, ranks, peer, build, work, padded))
+    if setup.device == "cpu" and ranks > 1:
+        shared = partial(ours, setup, [*overrides, *variants[-1].split()], masked)
+        contestants[f"megapos {variants[-1]}".strip() + ", in shared memory"] = shared
     title = f"{title}: {config.step_tokens:,} tokens, {config.train.precision}"
     compare(setup, title, contestants, flops=costs.token_flops(config) * config.step_tokens, ranks=ranks)
 
@@ -107,20 +116,23 @@ def contest(setup: Setup, title: str, settings: str, name: str, build: Callable)
 GPT = f"model=gpt2 {SHAPE} model.vocab_size=50304 train.global_batch=8"
 BERT = f"model=bert_base {SHAPE} model.vocab_size=30522 train.global_batch=4"
 GPT2 = "model=gpt2 model.vocab_size=50304 train.global_batch=128 train.micro_batch=32"
+LLAMA = (
+    "model=gpt_modern model.qk_norm=false model.zero_init=false model.layers=8 model.hidden=1024 "
+    "model.heads=8 model.context=256 model.vocab_size=258 train.global_batch=8 train.compile=false"
+)
 TENSOR, DATA, SINGLE = (
     " parallel.tensor=2 parallel.data=1",
     " parallel.tensor=1 parallel.data=2",
     " parallel=single",
 )
+TRANSFORMERS = {"transformers + DeepSpeed": peers.transformers_with_deepspeed}
+COMPILED = {"compiled plain PyTorch": peers.compiled_pytorch}
+TORCH = {"torch's DDP": peers.torch_ddp, "torch's FSDP2": peers.torch_fsdp2}
 CONTESTS = {
-    "tensor": ("step, tensor=2", GPT + TENSOR, "Megatron-Core (local spec)", peers.megatron_core),
-    "data": ("step, data=2", GPT + DATA, "transformers + DeepSpeed", peers.transformers_with_deepspeed),
-    "single": ("step, one process", GPT + SINGLE, "compiled plain PyTorch", peers.compiled_pytorch),
-    "masked": (
-        "masked LM, data=2",
-        BERT + DATA,
-        "transformers + DeepSpeed",
-        peers.transformers_with_deepspeed,
-    ),
-    "gpt2": ("GPT-2 124M", GPT2 + SINGLE, "compiled plain PyTorch", peers.compiled_pytorch),
+    "tensor": ("step, tensor=2", GPT + TENSOR, {"Megatron-Core (local spec)": peers.megatron_core}),
+    "data": ("step, data=2", GPT + DATA, TRANSFORMERS),
+    "single": ("step, one process", GPT + SINGLE, COMPILED),
+    "masked": ("masked LM, data=2", BERT + DATA, TRANSFORMERS),
+    "zero": ("ZeRO, data=2", LLAMA + DATA, TORCH, [f"parallel.zero={zero}" for zero in range(4)]),
+    "gpt2": ("GPT-2 124M", GPT2 + SINGLE, COMPILED),
 }

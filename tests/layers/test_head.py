@@ -212,3 +212,27 @@ def test_the_fp16_products_of_a_gpu_keep_small_probabilities(smoothing):
     others = torch.ones(50_001, dtype=torch.bool).index_fill(0, target, False)
     for actual, expected in [(grads[0], exact[0].grad), (grads[1][others], exact[1].grad[others])]:
         assert (actual - expected).norm() < 2e-3 * expected.norm()
+
+
+def test_the_gpus_form_of_the_exponentials_is_the_formula():
+    logits = (5 * torch.randn(4, 24)).bfloat16()
+    logits[:, 21:] = logits[3] = -torch.inf  # padding, and a rank that holds none of the vocabulary
+    expected = (logits[:3].double() - logits[:3].amax(1, keepdim=True)).exp()
+    largest = logits.amax(1)
+    peak, total = fused_loss.exponentiate_with_casts_(logits, torch.empty(4, 24))
+    assert peak[:3].equal(largest[:3].float())
+    assert_close(logits[:3], expected.bfloat16())
+    assert_close(total[:3].double(), expected.sum(1), rtol=4e-3, atol=0)
+    assert (total[3], logits[3].count_nonzero()) == (0, 0)
+
+
+@pytest.mark.parametrize("copies_all", [True, False])
+@pytest.mark.parametrize("rows", [3, 16, 21])
+def test_an_aligned_weight_multiplies_as_the_padded_one_would(rows, copies_all):
+    weight, padding = torch.randn(rows, 5), -rows % 8
+    padded, aligned = F.pad(weight, (0, 0, 0, padding)), fused_loss.AlignedWeight(weight, padding, copies_all)
+    x, bias, logits = torch.randn(4, 5), torch.randn(len(padded)), torch.empty(4, len(padded))
+    for added in (bias, None):
+        aligned.project(x, added, logits)
+        assert_close(logits, F.linear(x, padded, added))
+    assert_close(aligned.project_back(logits), logits @ padded)

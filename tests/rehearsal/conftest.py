@@ -31,7 +31,7 @@ def rehearse(fake_gpus, tmp_path):
         usual = ["train.steps=3", "data.val_samples=1", "log.tensorboard=false"]
         usual.append(f"run_dir={quoted(str(run_dir or next(folders)))}")
         rehearsal = fake_gpus(fake_rank.rehearse, usual + overrides.split(), ranks, rank, plant)
-        assert not rehearsal.record.races, "races between streams"
+        assert not rehearsal.record.races, f"races between streams: {sorted(rehearsal.record.races)}"
         assert not rehearsal.record.strays, "host tensors in device operations"
         return rehearsal
 

@@ -62,6 +62,7 @@ def pretend(gpus=8):
     FakeTensor.data_ptr = lambda tensor: tensor.storage_offset() * tensor.element_size()
     torch.nn.Module._apply = _convert_module
     F.scaled_dot_product_attention = _flash_attention
+    F.rms_norm = _fused_rms_norm
 
 
 def _read_as_zeros(tensor):
@@ -89,6 +90,11 @@ def _flash_attention(q, k, v, attn_mask=None, dropout_p=0.0, is_causal=False, **
     return aten._scaled_dot_product_flash_attention(q, k, v, dropout_p, is_causal)[0]
 
 
+def _fused_rms_norm(x, shape, weight, eps):
+    """A CPU build lacks this CUDA kernel too. LayerNorm's keeps the same tensors."""
+    return F.layer_norm(x, shape, weight, None, eps)
+
+
 class FakeCuda(Recorder):
     """Records a rank whose GPU is fake. Small host tensors stay real, so that host code runs as it is."""
 
@@ -98,8 +104,12 @@ class FakeCuda(Recorder):
         torch.cuda.synchronize = self.device.synchronize
 
     def execute(self, operator, arguments, options):
+        if operator is torch.ops.prim.device.default:  # most calls are this one, so it takes a short cut
+            return arguments[0].fake_device
         if operator is aten._local_scalar_dense.default and isinstance(arguments[0], FakeTensor):
             return 0
+        if operator is torch.ops._c10d_functional.wait_tensor.default:  # the fake one would return a copy
+            return arguments[0]
         if _stays_real(operator, arguments, options):
             with unset_fake_temporarily():
                 return operator(*arguments, **options)

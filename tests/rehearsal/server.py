@@ -5,6 +5,7 @@ because the device guard must be loaded first.
 """
 
 import ctypes
+import gc
 import os
 import pickle
 import subprocess
@@ -72,8 +73,9 @@ def _serve(library, connection):
     from tests.rehearsal import fake_cuda
 
     fake_cuda.pretend()
-    __import__("tests.rehearsal.rank")
-    __import__("megapos.train.run.loop")
+    for module in ("tests.rehearsal.rank", "megapos.train.run.loop", "deepspeed.compile.backend"):
+        __import__(module)
+    gc.freeze()
     while True:
         try:
             request = connection.recv_bytes()

@@ -63,4 +63,4 @@ class Fixed(GPT):
 
 def planted(cls, **arguments):
     settings = (f"+model.args.{name}={str(value).replace(' ', '')}" for name, value in arguments.items())
-    return " ".join([f"model._target_={__name__}.{cls.__name__}", *settings])
+    return " ".join([f"model._target_={cls.__module__}.{cls.__name__}", *settings])

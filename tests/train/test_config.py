@@ -37,7 +37,7 @@ from tests.train.runs import ROOT, assert_same_run, command, results, saved, tra
             "parallel.data=2 train.micro_batch=4",
             "train.micro_batch=4 does not divide train.global_batch / parallel",
         ),
-        ("parallel.pipeline=2 parallel.zero=2", "use parallel.zero=1"),
+        ("parallel.pipeline=2 parallel.zero=3", "use parallel.zero=1 or 2"),
         ("parallel.pipeline=4", "parallel.pipeline=4 is more than model.layers=3"),
         ("train.device=cuda parallel.data=1200 train.global_batch=1200", "needs 1200 GPUs"),
         ("data.train=missing.txt", "missing.txt"),
@@ -60,25 +60,6 @@ def test_bad_input_is_refused_in_a_line_before_anything_starts(
     assert "\n" not in refusal.value.code
     assert capfd.readouterr() == ("", "")
     assert not list(tmp_path.iterdir())
-
-
-@pytest.mark.parametrize(
-    ("gpus", "overrides", "expected"),
-    [
-        (0, "", ("cpu", 2, 1)),
-        (1, "", ("cuda", 1, 1)),
-        (2, "", ("cuda", 2, 1)),
-        (3, "", ("cuda", 1, 3)),
-        (8, "", ("cuda", 2, 4)),
-        (8, "parallel.data=8", ("cuda", 1, 8)),
-        (8, "parallel.pipeline=2", ("cuda", 2, 2)),
-        (8, "train.device=cpu", ("cpu", 2, 1)),
-    ],
-)
-def test_the_default_layout_fits_the_machine(monkeypatch, gpus, overrides, expected):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
-    config = resolve(compose(["train.precision=fp32", *overrides.split()]))
-    assert (config.train.device, config.parallel.tensor, config.parallel.data) == expected
 
 
 @pytest.mark.parametrize(

@@ -41,8 +41,9 @@ def test_fp32_matches_a_plain_loop(tmp_path, tiny, experiment, ranks):
 
 
 @pytest.mark.inductor
-def test_compiled_blocks_match_a_plain_loop(tmp_path, tiny):
-    run = train(tmp_path, tiny, layout("tensor=2 sequence=true compile=true"))
+@pytest.mark.parametrize("ranks", ["tensor=2 sequence=true", "data=2 zero=3"])
+def test_compiled_blocks_match_a_plain_loop(tmp_path, tiny, ranks):
+    run = train(tmp_path, tiny, layout(f"{ranks} compile=true"))
     assert_same_run(results(run), plain_loop(tiny))
 
 

@@ -1,121 +1,103 @@
-"""The plan's bytes against the tensors and the collectives of real ranks."""
+"""What the planner picks and what `megapos plan` prints. tests/rehearsal checks its bytes."""
 
-from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
-import torch.distributed as dist
 from megapos.train import cli
-from megapos.train.launch.agent import launch
-from megapos.train.run.resolve import open_data, resolve
+from megapos.train.engine.footprint import Footprints
+from megapos.train.run.resolve import resolve
 from megapos.train.settings.compose import compose
-from megapos.train.tools.plan import Planner
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
-from tests.train.runs import EXPERIMENTS, layout
-
-
-class Traffic(TorchDispatchMode):
-    """Counts the bytes that this rank would send if each collective ran as a ring."""
-
-    sent = 0
-
-    def __torch_dispatch__(self, function, types, arguments=(), options=None):
-        result, name = function(*arguments, **(options or {})), function.__name__.replace("_", "")
-        if "c10d" in function.namespace and not name.startswith(("wait", "recv", "barrier")):
-            tensors = [leaf for leaf in tree_leaves((arguments, result)) if isinstance(leaf, torch.Tensor)]
-            if function.namespace == "c10d":
-                size = dist.ProcessGroup.unbox(
-                    next(a for a in arguments if isinstance(a, torch.ScriptObject))
-                ).size()
-            else:
-                size = dist.distributed_c10d._resolve_process_group(arguments[-1]).size()
-            whole = max(tensor.nbytes for tensor in tensors)
-            self.sent += (
-                whole
-                if name.startswith("send")
-                else whole * (size - 1) / size * (1 + name.startswith("allreduce"))
-            )
-        return result
-
-
-def measure(device, config):
-    import deepspeed
-    from megapos.train.engine.zero import storage
-    from megapos.train.run.loop import start_engine
-
-    # The shared-memory group does not go through torch's dispatcher, so gloo stands in for it.
-    dist.new_subgroups_by_enumeration = partial(dist.new_subgroups_by_enumeration, backend="gloo")
-    deepspeed.comm.new_group = partial(dist.new_group, backend="gloo")
-    engine, size = start_engine(config, device), config.train.micro_batch
-    batches = [open_data(config)[1].train_batch(index * size, size) for index in range(config.micro_batches)]
-    engine.train_step(1, batches)
-    weights = {storage(p).untyped_storage().data_ptr() for p in engine.model.parameters()}
-    live, peak = {}, [0]
-
-    class Saved:
-        def __init__(self, tensor):
-            self.tensor, memory = tensor.detach() if tensor.grad_fn else tensor, tensor.untyped_storage()
-            if not isinstance(tensor, torch.nn.Parameter) and memory.data_ptr() not in weights:
-                live[id(self)] = memory.data_ptr(), memory.nbytes()
-                peak[0] = max(peak[0], sum(dict(live.values()).values()))
-
-        def __del__(self):
-            live.pop(id(self), None)
-
-    with torch.autograd.graph.saved_tensors_hooks(Saved, lambda saved: saved.tensor), Traffic() as traffic:
-        engine.train_step(2, batches)
-    states = [state for optimizer, _ in engine.update.assignments for state in optimizer.state.values()]
-    found = [None] * dist.get_world_size()
-    own = {
-        "weights": sum(storage(parameter).nbytes for parameter in engine.model.parameters()),
-        "optimizer": sum(value.nbytes for state in states for value in state.values() if value.dim()),
-        "activations": peak[0],
-        "traffic": traffic.sent,
-    }
-    dist.all_gather_object(found, own)
-    return found[:: engine.grid.stage.size()]
-
-
-@pytest.mark.parametrize(
-    ("experiment", "ranks"),
-    [
-        ("gpt-adamw", "tensor=2 precision=bf16"),
-        ("gpt-adamw", "tensor=2 data=2 zero=1 sequence=true micro_batch=3"),
-        ("gpt-muon", "data=3 zero=2 micro_batch=2"),
-        ("gpt-adamw", "tensor=2 recompute=true"),
-        ("gpt-adamw", "pipeline=2 data=2"),
-        ("bert-adamw", "data=2 zero=3 micro_batch=3"),
-        ("modern-muon", "tensor=2 precision=bf16"),
-    ],
+GIB = 2**30
+GPT2_SIZED = "data.train=null data.tokenizer=bytes model.vocab_size=50257"
+LLAMA_8B = (
+    "model=gpt_modern model.layers=32 model.hidden=4096 model.heads=32 model.kv_heads=8 model.context=4096 "
+    "model.qk_norm=false model.mlp_hidden=14336 model.vocab_size=128256 train.global_batch=128"
 )
-def test_byte_counts_match_real_ranks(tiny, experiment, ranks):
-    larger = "model.hidden=96 model.layers=4 model.context=32"
-    config = resolve(compose([*tiny, *f"{larger} {EXPERIMENTS[experiment]} {layout(ranks)}".split()]))
-    measured = launch(measure, (config,), ranks=config.parallel.ranks, device="cpu")
-    for stage, real in zip(Planner(config).plan(config).stages, measured, strict=True):
-        assert (stage.weights, stage.optimizer) == (real["weights"], real["optimizer"])
-        assert (stage.activations, stage.traffic) == pytest.approx(
-            (real["activations"], real["traffic"]), rel=0.15
-        )
-
-
 LLAMA_70B = (
     "model=gpt_modern model.layers=80 model.hidden=8192 model.heads=64 model.kv_heads=8 model.context=4096 "
     "model.activation=swiglu model.mlp_hidden=28672 model.vocab_size=32000 train.global_batch=1024"
-).split()
+)
 
 
-def test_the_recommendation_can_be_pasted(capsys):
-    cli.main(["plan", *LLAMA_70B, "--gpus", "1024", "--memory", "80"])
-    config = resolve(
-        compose([*LLAMA_70B, *capsys.readouterr().out.splitlines()[-1].split(), "train.device=cpu"])
-    )
-    assert config.parallel.ranks == 1024
-    assert 16 * 69e9 / 1024 < Planner(config).plan(config).fullest.memory < 80 * 2**30
+@pytest.fixture
+def on_gpus(monkeypatch):
+    """Resolves overrides on a machine with that many GPUs, or as that many ranks of an outside launcher."""
+
+    def resolved(gpus, overrides="", launched=0, gib=80):
+        properties = SimpleNamespace(total_memory=gib * GIB, major=9, minor=0)
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
+        return resolve(compose(["train.precision=bf16", *overrides.split()]), launched=launched)
+
+    return resolved
+
+
+def memory(config):
+    return max(stage.memory for stage in Footprints(config).of(config))
+
+
+@pytest.mark.parametrize(
+    ("gpus", "overrides", "expected"),
+    [
+        (0, "", ("cpu", 2, 1, 1)),
+        (1, "", ("cuda", 1, 1, 1)),
+        (3, "", ("cuda", 1, 3, 1)),
+        (8, f"experiment=gpt2_124m {GPT2_SIZED}", ("cuda", 1, 8, 1)),
+        (8, "parallel.tensor=2", ("cuda", 2, 4, 1)),
+        (8, "parallel.pipeline=2 parallel.tensor=1", ("cuda", 1, 4, 2)),
+        (8, "parallel=single", ("cuda", 1, 1, 1)),
+        (8, "train.device=cpu", ("cpu", 2, 1, 1)),
+    ],
+)
+def test_the_default_layout_fits_the_machine(on_gpus, gpus, overrides, expected):
+    config = on_gpus(gpus, overrides)
+    assert (
+        config.train.device,
+        config.parallel.tensor,
+        config.parallel.data,
+        config.parallel.pipeline,
+    ) == expected
+
+
+@pytest.mark.parametrize("ranks", [1, 8, 16])
+@pytest.mark.parametrize("name", ["gpt2_124m", "gpt_1b3", "bert_base"])
+def test_every_gpu_recipe_gets_a_layout_that_fits(on_gpus, name, ranks):
+    config = on_gpus(8, f"experiment={name} {GPT2_SIZED}", launched=ranks)
+    assert config.parallel.ranks == ranks
+    assert config.micro_batches * config.train.micro_batch * config.parallel.data == config.train.global_batch
+    assert memory(config) < 0.9 * 80 * GIB
+
+
+@pytest.mark.parametrize("name", ["layouts", "speedrun", "speedrun_adamw"])
+def test_a_cpu_recipe_ignores_the_gpus(on_gpus, name):
+    assert on_gpus(8, f"experiment={name}") == on_gpus(0, f"experiment={name}")
+
+
+def test_less_memory_gets_a_leaner_plan_and_then_a_refusal(on_gpus):
+    roomy, tight = (on_gpus(8, f"{LLAMA_8B} parallel.zero=3", gib=gib) for gib in (80, 32))
+    assert memory(tight) < 0.9 * 32 * GIB < memory(roomy) < 0.9 * 80 * GIB
+    with pytest.raises(ValueError, match=r"needs \d+\.\d GiB on each of 8 GPUs, which have 8\.0"):
+        on_gpus(8, LLAMA_8B, gib=8)
+
+
+def test_a_batch_that_the_ranks_cannot_share_is_named(on_gpus):
+    with pytest.raises(ValueError, match=r"no layout has 7 ranks.*train\.global_batch=24"):
+        on_gpus(8, "", launched=7)
+
+
+def test_the_plan_fits_80_columns_and_its_choice_can_be_pasted(capsys, on_gpus):
+    cli.main(["plan", *LLAMA_70B.split(), "--gpus", "1024", "--memory", "80"])
+    output = capsys.readouterr().out
+    assert max(map(len, output.splitlines())) <= 80
+    assert all(text in output for text in ("68,976,668,672 parameters", "tokens/s", "GiB", " run"))
+    pasted = output.partition("As overrides:")[2].replace("\\", "")
+    config = on_gpus(8, f"{LLAMA_70B} {pasted}", launched=1024)
+    assert config == on_gpus(8, LLAMA_70B, launched=1024)
+    assert 16 * 69e9 / 1024 < memory(config) < 80 * GIB
 
 
 def test_it_says_when_nothing_fits():
     with pytest.raises(SystemExit, match="no layout fits"):
-        cli.main(["plan", *LLAMA_70B, "--gpus", "8"])
+        cli.main(["plan", *LLAMA_70B.split(), "--gpus", "8"])

@@ -5,6 +5,7 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
+from megapos.train.engine import buckets
 from megapos.train.launch.agent import launch
 from megapos.train.launch.shared_memory import SLOT_BYTES, SharedMemoryGroup
 
@@ -22,7 +23,14 @@ def every_collective(tensor, group):
     uneven = tensor.new_empty(sum(counts))
     dist.all_to_all_single(uneven, tensor.flatten()[: sum(counts)], counts, counts, group=group)
     gathered = collectives.all_gather(tensor.T, group, 1)
-    return summed, largest, sent, swapped, uneven, gathered, collectives.reduce_scatter(tensor, group, 0)
+    scattered = collectives.reduce_scatter(tensor, group, 0)
+    # The engine's buckets do both halves of a sum in place.
+    bucket = tensor.flatten().clone()
+    share = bucket.chunk(group.size())[group.rank()]
+    buckets._reduce_scatter(share, bucket, group=group)
+    buckets._all_gather(bucket, share, group)
+    assert bucket.equal(summed.flatten())
+    return summed, largest, sent, swapped, uneven, gathered, scattered
 
 
 def compare_with_gloo(device):
@@ -44,3 +52,11 @@ def compare_with_gloo(device):
 @pytest.mark.parametrize("ranks", [1, 2, 3])
 def test_every_collective_equals_gloos(ranks):
     assert launch(compare_with_gloo, (), ranks=ranks, device="cpu", timeout=60)
+
+
+def backend_of(device):
+    return dist.get_backend()
+
+
+def test_a_setting_leaves_it_all_to_gloo():
+    assert launch(backend_of, (), ranks=2, device="cpu", shared_memory=False) == "gloo"

@@ -23,23 +23,24 @@ def test_a_planted_fault_is_named(tiny):
         cli.main(["verify", *tiny, *faulty.split()])
 
 
-def drifted_replicas(device, config, folder, overwrite):
-    from megapos.train.engine.engine import Engine
+def drifted_replicas(device, config, folder, sums_copies):
+    from megapos.train.engine.buckets import Bucket
     from megapos.train.tools.verify import _trial
 
-    if not overwrite:
-        Engine._overwrite_copies = lambda self: None
+    if not sums_copies:
+        Bucket.copy_groups = []
     drifted = _trial(device, config, folder).drifted
     dist.barrier()
     return drifted
 
 
 @pytest.mark.parametrize(
-    ("ranks", "overwrite"), [("tensor=2", True), ("tensor=2 data=3 zero=1", True), ("tensor=2", False)]
+    ("ranks", "sums_copies"),
+    [("tensor=2 pipeline=2", True), ("tensor=2 data=3 zero=1 sequence=true", True), ("tensor=2", False)],
 )
-def test_replicas_stay_bit_equal_in_bf16_and_drift_is_seen(tmp_path, tiny, ranks, overwrite):
+def test_replicas_stay_bit_equal_in_bf16_and_drift_is_seen(tmp_path, tiny, ranks, sums_copies):
     config = resolve(compose([*tiny, *layout(f"{ranks} precision=bf16").split(), "train.steps=20"]))
     drifted = launch(
-        drifted_replicas, (config, tmp_path, overwrite), ranks=config.parallel.ranks, device="cpu"
+        drifted_replicas, (config, tmp_path, sums_copies), ranks=config.parallel.ranks, device="cpu"
     )
-    assert drifted[:1] == ([] if overwrite else ["blocks.0.attention_norm.weight"])
+    assert drifted[:1] == ([] if sums_copies else ["blocks.0.attention_norm.weight"])

@@ -37,9 +37,8 @@ def main(argv: list[str]) -> None:
     train.device, train.precision = "cuda", "bf16" if train.precision == "auto" else train.precision
     planner = Planner(config, arguments.memory * GIB)
     best = planner.choose(range(arguments.gpus, arguments.gpus + 1))
-    print(
-        f"{planner.footprints.parameter_count:,} parameters, {train.steps:,} steps of {config.step_tokens:,} tokens"
-    )
+    count = planner.footprints.parameter_count
+    print(f"{count:,} parameters, {train.steps:,} steps of {config.step_tokens:,} tokens")
     print(
         f"GPUs: {arguments.gpus:,} of {arguments.memory:g} GiB. Times are estimates for H100s, 8 to a node.\n"
     )

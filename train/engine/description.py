@@ -82,7 +82,7 @@ def _can_have_16_bits(layers: list[GroupModule]) -> set[nn.Parameter]:
     """The trained matrices of megapos's layers, which work with weights of any type.
 
     Vectors are too small to matter. Another module might count on fp32, so it is left to autocast. A frozen
-    matrix has no master to keep it exact, and `max_norm` changes a table in place, which its master would miss.
+    matrix has no master to keep it exact. `max_norm` changes a table in place, which its master would miss.
     """
     matrices = {
         parameter

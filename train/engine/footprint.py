@@ -1,4 +1,4 @@
-"""What the engine holds and sends on a layout, worked out without running it. Tests hold it to the real thing."""
+"""What the engine holds and sends on a layout, worked out without running it."""
 
 import functools
 import math
@@ -41,7 +41,7 @@ class Sizes:
 
 @dataclass(frozen=True)
 class Parts:
-    """The parameters of the embeddings, of one block, of all that follows the blocks, and of a token table."""
+    """The parameters of the embeddings, of one block, of all after the blocks, and of a token table."""
 
     first: Sizes
     block: Sizes
@@ -169,7 +169,8 @@ class _Stage:
     def _most_that_comes_and_goes(self, activations: float, micro_batch: float, block: float) -> float:
         """Activations shrink in a backward pass while gradients grow, so the peak is at one of its ends."""
         config, parts, model = self.config, self.parts, self.config.model
-        zero, accumulates = config.parallel.zero_stage, config.micro_batches > 1
+        # Only if a forward pass follows a backward pass do all the activations meet a whole sum.
+        zero, accumulates = config.parallel.zero_stage, config.micro_batches > self.in_flight
         summed = self.all.gradients / (config.parallel.data if zero >= 2 else 1)
         earlier = summed if accumulates else 0
         two_blocks = Sizes().plus(parts.block, min(2, self.layers))
@@ -193,16 +194,16 @@ class _Stage:
         at_the_end = summed + unsent + activations - micro_batch + self.stream
         in_the_passes = gathered + received + max(at_the_head, at_the_last_block, at_the_end)
 
-        # Muon's owners hold their matrices twice. A checkpoint holds its largest tensor as it arrives and joined.
-        in_the_update = summed + 2 * self.all.muon / config.parallel.data * (
-            config.parallel.tensor > 1 or zero > 0
-        )
+        # Where Muon's matrices are split, their owners hold them twice: as they arrive, and joined.
+        is_split = config.parallel.tensor > 1 or zero > 0
+        in_the_update = summed + (2 * self.all.muon / config.parallel.data if is_split else 0)
+        # A checkpoint does the same with one tensor at a time, of which the token table is the largest.
         copies = 1 + (zero > 0) + (config.parallel.tensor > 1)
         in_a_save = copies * model.vocab_size * model.hidden * FP32 if self.is_first or self.is_last else 0
         return max(in_the_passes, in_the_update, in_a_save)
 
     def _head_workspace(self, new_gradient: int) -> int:
-        """The head forms its weight's gradient in the forward pass, and adds it to the sum in the backward."""
+        """The head forms its weight's gradient in the forward pass, and adds it to the sum later."""
         config, table = self.config, self.parts.table
         words = -(-config.model.vocab_size // config.parallel.tensor)
         rows = chunk_rows(self.predicted, words, config.train.device)
@@ -258,11 +259,11 @@ def _kept_of_a_token(config: Config, width: int) -> float:
     model, parallel = config.model, config.parallel
     # Each branch keeps its norm's fp32 input, its first linear layer's input, and a dropout mask.
     on_stream = 2 * model.hidden * (FP32 + width + bool(model.dropout))
-    if model.norm == "rms" and config.train.device == "cuda":  # as torch does where it has no fused kernel
-        on_stream += 2 * model.hidden * FP32
     queries, keys, mlp = _widths(model)
     changed = queries + keys if model.position == "rotary" or model.qk_norm else 0
     inner = 2 * queries + 2 * keys + changed + 2 * mlp
+    if model.qk_norm and config.train.device == "cuda" and width < FP32:
+        inner += (queries + keys) * FP32 // width  # autocast gives these norms fp32 copies
     if config.train.device == "cpu" and config.train.precision == "bf16" and model.context <= SHORT:
         # The attention weights, and grouped keys and values repeated for each head.
         inner += model.heads * model.context + 2 * (queries - keys)

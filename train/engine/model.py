@@ -56,8 +56,9 @@ def keep_own_stage(
     for description in shared:
         if not description.is_token_table or stage not in (0, last):
             raise ValueError(
-                f"{' and '.join(description.names)} are one parameter, but parallel.pipeline={grid.stage_count} "
-                "puts them on different stages; only the token table can be shared, so use parallel.pipeline=1"
+                f"{' and '.join(description.names)} are one parameter, but "
+                f"parallel.pipeline={grid.stage_count} puts them on different stages; only the token table "
+                "can be shared, so use parallel.pipeline=1"
             )
     return {description.name for description in shared}
 
@@ -75,7 +76,7 @@ def materialize(
     seed: int,
     device: torch.device,
 ) -> dict[Piece, nn.Parameter]:
-    """Fill the masters, from `weights` or else with initial ones, and make each parameter a view of its bucket.
+    """Fill the masters, from `weights` or with initial ones, and make each parameter a view of its bucket.
 
     It goes a module at a time, so that the device never holds more than one module's extra weights.
     """

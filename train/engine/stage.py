@@ -26,9 +26,8 @@ class Stage(nn.Module):
 
     def __init__(self, model: nn.Module, update: Update, gatherer: Gatherer | None) -> None:
         super().__init__()
-        vars(self)["model"] = (
-            model.train()
-        )  # not a submodule, or DeepSpeed would move and broadcast its weights
+        # Not a submodule, or DeepSpeed would move and broadcast its weights.
+        vars(self)["model"] = model.train()
         self.update, self.gatherer = update, gatherer
         self.config, self.grid = update.config, update.grid
         self.anchor = update.anchor

@@ -100,7 +100,7 @@ class Planner:
 
     def _layouts(self, gpus: int) -> Iterator[Config]:
         model, train, stated = self.config.model, self.config.train, self.config.parallel
-        # A user's class may not be written for tensor ranks, stages or recomputation, so it gets none unasked.
+        # A user's class may not be written for tensor ranks, stages or recomputing, so it gets none unasked.
         is_ours = model._target_ is None
         tensors = [stated.tensor] if stated.tensor else divisors(model.kv_heads) if is_ours else [1]
         pipelines = [stated.pipeline] if stated.pipeline else divisors(gpus) if is_ours else [1]
@@ -133,9 +133,10 @@ class Planner:
         # The estimate is not refused where it may be wrong, or where the user has left nothing to choose.
         is_stated = self.config.parallel.data and self.config.train.micro_batch
         if smallest.memory > self.memory and self.config.model._target_ is None and not is_stated:
+            gpus = smallest.config.parallel.ranks
+            where = "one GPU, which has" if gpus == 1 else f"each of {gpus} GPUs, which have"
             raise ValueError(
-                f"no layout fits: the smallest needs {smallest.memory / GIB:.1f} GiB on each of "
-                f"{smallest.config.parallel.ranks} GPU{'s' * (smallest.config.parallel.ranks > 1)}, which have "
+                f"no layout fits: the smallest needs {smallest.memory / GIB:.1f} GiB on {where} "
                 f"{self.memory / GIB:.1f}; use more GPUs or a shorter model.context, or leave more of the "
                 "layout unset"
             )
@@ -147,10 +148,11 @@ class Planner:
             f"parallel.{key}={size}" for key, size in list(vars(self.config.parallel).items())[:3] if size
         ]
         stated += [f"train.micro_batch={train.micro_batch}"] if train.micro_batch else []
+        given = f" with {', '.join(stated)}" if stated else ""
         return (
-            f"no layout has {gpus} ranks{' with ' * bool(stated)}{', '.join(stated)}: tensor ranks must divide "
-            f"model.kv_heads={model.kv_heads}, data ranks must divide train.global_batch={train.global_batch} "
-            f"into micro-batches, and there can be {model.layers} stages at most; change the batch or the ranks"
+            f"no layout has {gpus} ranks{given}: tensor ranks must divide model.kv_heads={model.kv_heads}, "
+            f"data ranks must divide train.global_batch={train.global_batch} into micro-batches, and there "
+            f"can be {model.layers} stages at most; change the batch or the ranks"
         )
 
 
