@@ -1,9 +1,22 @@
 """The promise: every layout gives the loss, the gradient norm and the weights of a plain torch loop."""
 
+import json
+import shutil
+
 import pytest
 import torch
 
-from tests.train.runs import EXPERIMENTS, assert_same_run, layout, plain_loop, results, saved, train, values
+from tests.train.runs import (
+    EXPERIMENTS,
+    ROOT,
+    assert_same_run,
+    layout,
+    plain_loop,
+    results,
+    saved,
+    train,
+    values,
+)
 
 
 @pytest.mark.parametrize(
@@ -78,3 +91,15 @@ def test_initial_weights_are_bit_equal_on_every_layout(tmp_path, tiny, ranks):
     still = "optim.lr=0 train.steps=1 optim.warmup=0"
     run = train(tmp_path, tiny, f"{still} {layout(ranks)}")
     assert_same_run(saved(run), plain_loop(tiny, still)["weights"], tolerance=0)
+
+
+@pytest.mark.parametrize("ranks", ["tensor=2 data=2 zero=3 sequence=true", "tensor=1 data=2 zero=1"])
+def test_a_run_of_the_first_release_goes_on_with_its_losses_on_another_layout(tmp_path, ranks):
+    fixture = ROOT / "tests/train/version_1"
+    run, settings = (
+        shutil.copytree(fixture / "run", tmp_path / "run"),
+        json.loads((fixture / "expected.json").read_text()),
+    )
+    data = [f"data.train={fixture / 'corpus.txt'}", f"data.cache_dir={tmp_path}"]
+    train(run, [*settings["overrides"], *data], layout(ranks))
+    assert values(run) == pytest.approx(settings["losses"], abs=1e-5)

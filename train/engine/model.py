@@ -139,4 +139,4 @@ def compile_blocks(model: nn.Module, config: Config) -> None:
         if not blocks:
             model.compile()
     for block in blocks:
-        block.forward = torch.compile(block.forward, dynamic=False)  # type: ignore[method-assign]
+        block.forward = torch.compile(block.forward, dynamic=False)
