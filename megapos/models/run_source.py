@@ -22,6 +22,7 @@ from megapos.models.source import ORIGIN, HuggingFaceSource, Source
 logger = logging.getLogger(__name__)
 
 LARGEST_SIZE = 2**24
+RECORD_KEYS = {"tokenizer", "train", "weights", "isolate_documents", "end_of_text_id", "mask_rate"}
 
 
 class RunSource(Source):
@@ -33,6 +34,7 @@ class RunSource(Source):
         try:
             architecture = _stored_architecture(config.get("model"))
             _check_data_settings(config.get("data"))
+            _check_data_record(checkpoint.manifest["data"])
         except ValueError as error:
             raise DamagedError(f"cannot load {checkpoint.folder}: in its {MANIFEST}, {error}") from None
         super().__init__(str(checkpoint.folder), architecture, config)
@@ -82,7 +84,7 @@ class RunSource(Source):
     @cached_property
     def tokenizer_identity(self) -> str | None:
         """None if it was trained on token files whose tokenizer nobody named."""
-        identity, settings = self.checkpoint.manifest["data"].get("tokenizer"), self.run_config["data"]
+        identity, settings = self.checkpoint.manifest["data"]["tokenizer"], self.run_config["data"]
         is_version_1 = self.checkpoint.manifest["format_version"] == 1
         if not is_version_1 or settings.get("tokenizer") or settings.get("train") is None:
             return identity
@@ -155,3 +157,12 @@ def _check_data_settings(settings: Any) -> None:
     for key in ("tokenizer", "end_of_text", "cache_dir"):
         if not isinstance(settings.get(key), str | None):
             raise ValueError(f"data.{key}={settings[key]!r} is not of type str")
+
+
+def _check_data_record(record: dict[str, Any]) -> None:
+    """What every version has recorded of its data."""
+    if missing := RECORD_KEYS - record.keys():
+        raise ValueError(f"the record of the data has no {min(missing)}")
+    corpora = record["train"]
+    if not isinstance(corpora, list) or not all(isinstance(corpus, dict) for corpus in corpora):
+        raise ValueError("the record of the data has no list of corpora")
