@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from megapos.train.settings.config import Config
 from torch import Tensor
 
-from megapos import GPT
+from megapos import load_pretrained
 from megapos.checkpoint import newest_checkpoint
 from megapos.data.batch import Batch
 
@@ -68,22 +68,30 @@ def compiled_pytorch(work: Work) -> Step:
     return step
 
 
-def _our_model(work: Work) -> GPT:
-    """So that only the engines differ."""
-    with torch.device(work.config.train.device):
-        model = GPT(work.config.model)
-    stored = newest_checkpoint(work.initial)[0].tensors("model")
-    model.load_state_dict({name: stored[name][...] for name in stored})
-    return model
+def _llama(work: Work, ours: bool) -> tuple[torch.nn.Module, list[torch.nn.Module], Callable]:
+    """transformers' model, or ours so that only the engines differ; its blocks; and a call for its loss."""
+    if ours:
+        model = load_pretrained(work.initial).to(work.config.train.device).train()
+        return model, list(model.blocks.values()), lambda run, batch: run(batch.tokens, target=batch.targets)
+
+    import transformers
+
+    def loss(run: Callable, batch: Batch) -> Tensor:
+        return run(
+            batch.tokens, labels=batch.targets, shift_labels=batch.targets.contiguous(), use_cache=False
+        ).loss
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(work.exported, attn_implementation="sdpa")
+    return model.to(work.config.train.device).train(), list(model.model.layers), loss
 
 
-def _data_parallel_step(work: Work, model: torch.nn.Module) -> Step:
+def _data_parallel_step(work: Work, model: torch.nn.Module, loss_of: Callable) -> Step:
     optimizer, train = work.adamw(list(model.parameters())), work.config.train
 
     def step(batch: Batch) -> Tensor:
         own = batch.map(lambda tensor: tensor.tensor_split(dist.get_world_size())[dist.get_rank()])
         with torch.autocast(train.device, torch.bfloat16, enabled=train.precision == "bf16"):
-            loss = model(own.tokens, target=own.targets)
+            loss = loss_of(model, own)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), work.config.optim.clip)
         optimizer.step()
@@ -95,20 +103,21 @@ def _data_parallel_step(work: Work, model: torch.nn.Module) -> Step:
 
 
 def torch_ddp(work: Work) -> Step:
-    model = torch.nn.parallel.DistributedDataParallel(_our_model(work), gradient_as_bucket_view=True)
-    return _data_parallel_step(work, model)
+    model, _, loss_of = _llama(work, ours=False)
+    wrapped = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    return _data_parallel_step(work, wrapped, loss_of)
 
 
-def torch_fsdp2(work: Work) -> Step:
+def torch_fsdp2(work: Work, our_model: bool = False) -> Step:
     """A unit for each block, with 16-bit weights and fp32 gradient sums, as torchtitan sets it up."""
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-    model, train = _our_model(work), work.config.train
+    (model, blocks, loss_of), train = _llama(work, our_model), work.config.train
     mesh = dist.init_device_mesh(train.device, (dist.get_world_size(),))
     policy = MixedPrecisionPolicy(torch.bfloat16 if train.precision == "bf16" else None, torch.float32)
-    for module in (*model.blocks.values(), model):
+    for module in (*blocks, model):
         fully_shard(module, mesh=mesh, mp_policy=policy)
-    return _data_parallel_step(work, model)
+    return _data_parallel_step(work, model, loss_of)
 
 
 def megatron_core(work: Work) -> Step:

@@ -96,7 +96,7 @@ def contest(
     masked, ranks = config.model.kind == "bert", config.parallel.ranks
     initial, _ = train(setup, [*overrides, "train.stop_at=1", "optim.lr=0", "train.compile=false"])
     work = peers.Work(config, initial.path, folder / "exported")
-    if peers.transformers_with_deepspeed in builders.values():
+    if any("transformers" in name for name in builders):
         with contextlib.redirect_stdout(None):
             cli.main(["export", str(initial.path), str(work.exported)])
     padded = padded_batches(documents, config.model.vocab_size - 1) if masked else []
@@ -127,7 +127,11 @@ TENSOR, DATA, SINGLE = (
 )
 TRANSFORMERS = {"transformers + DeepSpeed": peers.transformers_with_deepspeed}
 COMPILED = {"compiled plain PyTorch": peers.compiled_pytorch}
-TORCH = {"torch's DDP": peers.torch_ddp, "torch's FSDP2": peers.torch_fsdp2}
+TORCH = {
+    "transformers + DDP": peers.torch_ddp,
+    "transformers + FSDP2": peers.torch_fsdp2,
+    "our model + FSDP2": partial(peers.torch_fsdp2, our_model=True),
+}
 CONTESTS = {
     "tensor": ("step, tensor=2", GPT + TENSOR, {"Megatron-Core (local spec)": peers.megatron_core}),
     "data": ("step, data=2", GPT + DATA, TRANSFORMERS),

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from megapos import Grid
 from tests.rehearsal.conftest import fake_gpus  # noqa: F401
 from tests.rehearsal.rank import join_fake_job
 from tests.train.runs import layout
@@ -59,7 +60,7 @@ def build_instead_of_loading(kernels):
 def compile_two_steps(overrides, ranks):
     """Returns the kernels, the reasons for graph breaks, and how many graphs the second step added."""
     import torch
-    from megapos.train.run.loop import start_engine
+    from megapos.train.engine.engine import Engine
     from megapos.train.run.resolve import open_data
     from torch._dynamo.utils import counters
     from torch._subclasses.fake_tensor import FakeTensorMode
@@ -68,8 +69,9 @@ def compile_two_steps(overrides, ranks):
     config, graphs = join_fake_job(overrides, ranks, 0), []
     torch.distributed.all_gather_object = lambda everyones, own: everyones.__setitem__(slice(None), [own])
     batch = open_data(config)[1].train_batch(0, config.train.micro_batch)
+    grid = Grid(config.parallel.tensor)
     with FakeTensorMode(allow_non_fake_inputs=True):
-        engine = start_engine(config, torch.device("cuda", 0))
+        engine = Engine(config, grid, torch.device("cuda", 0))
         for step in (1, 2):
             engine.train_step(step, [batch.map(lambda tensor: tensor.to("cuda"))] * config.micro_batches)
             graphs.append(counters["stats"]["unique_graphs"])
@@ -97,6 +99,6 @@ def test_blocks_and_head_build_for_sm_90(fake_gpus, model, ranks, settings):  # 
         assert any("flex_attention_backward" in kernel.name for kernel in kernels)
 
     # The head reads its logits in vectors of 8 or 16 bytes, and not one 16-bit number at a time.
-    heads = [kernel for kernel in kernels if "exp" in kernel.name and "amax" in kernel.name]
-    assert heads, [kernel.name for kernel in kernels]
+    heads = [kernel for kernel in kernels if re.match(r"triton_red_.*exp2", kernel.name)]
+    assert heads, " ".join(kernel.name for kernel in kernels)
     assert all(re.search(r"ld\.global[\w.:]*\.v[24]\.b32", kernel.ptx) for kernel in heads)

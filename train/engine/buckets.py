@@ -174,7 +174,8 @@ class Bucket:
         gradient, group = self.open_gradient(), self.grid.data
         if group.size() == 1:
             return None
-        if self.is_split:
+        # gloo's reduce-scatter is an all-reduce of a copy, so there the all-reduce itself costs less.
+        if self.is_split and not (gradient.is_cpu and "gloo" in dist.get_backend(group)):
             return _reduce_scatter(gradient[self.share()], gradient, group=group, async_op=True)
         return dist.all_reduce(gradient, group=group, async_op=True)
 
