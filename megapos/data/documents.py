@@ -8,7 +8,7 @@ import lzma
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Literal
 
 from .config import TextOptions
 from .formats import file_format, refuse_misnamed
@@ -164,7 +164,7 @@ class RawFile:
     def _rows(self, delimiter: str, *, quoted: bool) -> Iterator[list[str]]:
         """The header, which has our key, and then every row that is not empty."""
         csv.field_size_limit(max(RECORD_LIMIT, csv.field_size_limit()))
-        quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+        quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
         header: list[str] = []
         line = 1
         with self._open() as file:

@@ -38,7 +38,7 @@ class UnbrokenTextError(ValueError):
 
 def cut(blocks: Iterable[Block], tokenizer: Tokenizer, special_tokens: str) -> Iterator[Piece]:
     """The pieces of one file's documents. Where special tokens are parsed, a spelled end ends a document."""
-    end = tokenizer.end_of_text if special_tokens == "parse" and tokenizer.end_is_special else None
+    end = tokenizer.end_of_text if special_tokens == "parse" and tokenizer.parses_its_end else None
     has_words = not isinstance(tokenizer, ByteTokenizer)
     last_cut = LAST_WORD_END if has_words else LAST_CHARACTER
     text, overlap, after_end = "", False, False

@@ -128,7 +128,9 @@ def _count_spelled(batch: list[Piece], tokens: np.ndarray, tokenizer: Tokenizer)
     """The ids alone would also count each `[UNK]` that stands for an unknown word."""
     highest = int(tokens.max(initial=0))
     possible = [token for token in tokenizer.special_ids - {tokenizer.end_of_text_id} if token <= highest]
-    present = np.unique(tokens[np.isin(tokens, possible)]) if possible else []
+    if not possible:
+        return 0
+    present = np.unique(tokens[np.isin(tokens, possible)])
     spellings = [tokenizer.decode([token]).strip() for token in present]
     return sum(piece.text.count(spelling) for spelling in filter(None, spellings) for piece in batch)
 

@@ -88,7 +88,7 @@ class Tokenizer(ABC):
         self._named_tokens = dict(files.named_tokens or conventional)
         self._extra_settings = {}
         if self.end_of_text != (roles.get("eos_token") or roles.get("sep_token")):
-            if self.end_is_special and ORDINARY_END not in files.settings:
+            if self.end_of_text in self._special and ORDINARY_END not in files.settings:
                 self._named_tokens["eos_token"] = self.end_of_text
             else:
                 self._extra_settings[ORDINARY_END] = self.end_of_text
@@ -158,10 +158,10 @@ class Tokenizer(ABC):
         """The text of its `tokenizer.json`."""
         return self.files.definition
 
-    @property
-    def end_is_special(self) -> bool:
-        """False if documents end in an ordinary token, such as a line break, which text may hold too."""
-        return self.end_of_text in self._special
+    @cached_property
+    def parses_its_end(self) -> bool:
+        """Whether spelling the end token ends a document. An ordinary one, such as a newline, does not."""
+        return self.end_of_text in self._special and self.end_of_text_id in self.encode(self.end_of_text)
 
     @cached_property
     def identity(self) -> str:

@@ -111,7 +111,7 @@ def rebuild(backend: Any, class_name: str, config: Settings) -> None:
         case "T5Tokenizer" | "XLMRobertaTokenizer":
             scheme = "never" if prefix_space is False and class_name != "T5Tokenizer" else "always"
             normalizer = backend.normalizer
-            parts = normalizer if isinstance(normalizer, normalizers.Sequence) else [normalizer]
+            parts: Any = normalizer if isinstance(normalizer, normalizers.Sequence) else [normalizer]
             backend.normalizer = next((p for p in parts if isinstance(p, normalizers.Precompiled)), None)
             marks = pre_tokenizers.Metaspace(prepend_scheme=scheme)
             backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), marks])

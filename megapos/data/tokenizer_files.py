@@ -189,7 +189,7 @@ class TokenizerFiles:
         tokens = [settings.get(role) for role in ROLES]
         tokens += [value for key, value in settings.items() if key.endswith("_token") and key not in ROLES]
         config, token_map = self.object(CONFIG), self._token_map
-        listed = []
+        listed: list[str | Settings] = []
         for extra in (config.get(EXTRA) or config.get(OLD_EXTRA), token_map.get(EXTRA)):
             if isinstance(extra, dict):
                 tokens += extra.values()

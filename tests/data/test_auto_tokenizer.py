@@ -140,6 +140,14 @@ def test_an_export_through_a_run_has_the_same_files(family, model_type, small_to
     assert files(tmp_path / "out") == files(small_tokenizers[family])
 
 
+def test_a_config_that_splits_special_tokens_splits_a_spelled_end_too(small_tokenizers, tmp_path):
+    folder = shutil.copytree(small_tokenizers["gpt"], tmp_path / "gpt")
+    (folder / "tokenizer_config.json").write_text('{"split_special_tokens": true}')
+    expected = AutoTokenizer.from_pretrained(folder)("a<|endoftext|>b").input_ids
+    source = json_lines(tmp_path / "x.jsonl", ["a<|endoftext|>b"])
+    assert prepared(tmp_path / "out", source, "--tokenizer", folder) == [*expected, 0]
+
+
 def test_the_start_token_and_parsing_can_be_turned_off(small_tokenizers, tmp_path):
     name, source = small_tokenizers["llama3"], json_lines(tmp_path / "x.jsonl", ["a<|end|>b<|begin|>"] * 9)
     theirs = AutoTokenizer.from_pretrained(name)
