@@ -208,7 +208,7 @@ def _as_text(value: object, key: str) -> str:
         return ""
     if not isinstance(value, str):
         raise ValueError(f"{key!r} holds {value!r:.40}, which is not a string")
-    _check_size(len(value.encode()))
+    _check_size(len(value if value.isascii() else value.encode()))  # encoding refuses a lone surrogate
     return value
 
 
