@@ -14,9 +14,12 @@ from megapos import GPT
 class Faulty(GPT):
     """Does `fault` on one rank, in the micro-batches from sample `start` up to sample `stop`."""
 
-    def __init__(self, architecture, *, fault, rank=0, start=0, stop=10**9, marker=None, **options):
+    def __init__(
+        self, architecture, *, fault, rank=0, start=0, stop=10**9, marker=None, victim=None, **options
+    ):
         super().__init__(architecture, **options)
         self.fault, self.samples, self.marker = fault, range(start, stop), marker and Path(marker)
+        self.victim = victim
         self.chosen = dist.get_rank() == rank
         if fault == "unsummed":  # sequence parallelism without the sum of one norm's gradients
             self.blocks["1"].mlp_norm.group = None
@@ -33,6 +36,16 @@ class Faulty(GPT):
         match self.fault:
             case "infinite":
                 output.register_hook(lambda grad: grad * torch.inf)
+            case "nan_loss":  # the gradient stays finite
+                output = output + torch.nan
+            case "nan_weight":  # of a token that never occurs
+                self.embeddings.tokens.weight.data[-1] = torch.nan
+            case "write" | "write_and_kill":
+                with Path(self.victim).open("r+b") as file:
+                    file.seek(10)
+                    file.write(b"b\0" if self.fault == "write" else b"zz")
+                if self.fault == "write_and_kill":
+                    os.kill(os.getpid(), signal.SIGKILL)
             case "raise":
                 raise KeyError("planted")
             case "exit":

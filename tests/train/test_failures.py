@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import os
+import pty
 import re
 import resource
 import shlex
@@ -13,11 +14,12 @@ import time
 import psutil
 import pytest
 from megapos.train.launch.agent import launch
-from megapos.train.run.resolve import resolve
-from megapos.train.settings.compose import compose
+from megapos.train.run.preparation import prepared
+from megapos.train.settings.compose import compose, stated_keys
 
 from tests.train.faults import Faulty, planted
 from tests.train.runs import MEGAPOS, ROOT, assert_same_run, command, metrics, results, train
+from tests.train.test_launchers import free_port, torchrun
 
 
 @pytest.mark.parametrize(
@@ -43,7 +45,7 @@ def sleep_for_ever(device):
 
 
 def test_a_lone_rank_that_stalls_shows_where():
-    with pytest.raises(ChildProcessError, match=r"(?s)rank 0 failed: it stalled.*sleep_for_ever"):
+    with pytest.raises(ChildProcessError, match=r"(?s)rank 0 stalled.*sleep_for_ever"):
         launch(sleep_for_ever, (), ranks=1, device="cpu", timeout=0.5)
 
 
@@ -56,7 +58,7 @@ def test_a_restart_goes_on_from_the_last_checkpoint(tmp_path, tiny, capsys):
     assert_same_run(results(restarted), results(train(tmp_path / "unbroken", tiny, settings)), tolerance=0)
 
 
-def train_with_little_room(device, config, rank):
+def train_with_little_room(device, job, rank):
     from megapos.train.run import loop
 
     write = loop.Saver._write
@@ -67,29 +69,38 @@ def train_with_little_room(device, config, rank):
         write(*arguments)
 
     loop.Saver._write = write_without_room
-    loop.train(device, config)
+    loop.train(device, job)
 
 
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_save_that_finds_no_room_is_reported_and_harms_nothing(tmp_path, tiny, rank):
     train(tmp_path, tiny, "train.stop_at=2")
-    config = resolve(compose([*tiny, "parallel.tensor=2", "checkpoint.keep=1", f"run_dir={tmp_path}"]))
-    with pytest.raises(ChildProcessError, match=rf"could not save step 4 .*rank {rank}: .*File too large"):
-        launch(train_with_little_room, (config, rank), ranks=2, device="cpu")
+    overrides = ["parallel.tensor=2", "checkpoint.keep=1", f"run_dir={tmp_path}"]
+    with (
+        prepared(compose(overrides), stated_keys(overrides)) as job,
+        pytest.raises(ChildProcessError, match=rf"could not save step 4 .*rank {rank}: .*File too large"),
+    ):
+        launch(train_with_little_room, (job, rank), ranks=2, device="cpu")
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step_2"]
     assert [step for step, _ in metrics(train(tmp_path, tiny))] == [1, 2, 3, 4]
 
 
+def wait_for_steps(job, folder, count):
+    while (
+        not (folder / "metrics.jsonl").exists() or (folder / "metrics.jsonl").read_text().count("\n") < count
+    ):
+        assert job.poll() is None, job.stdout and job.stdout.read()
+        time.sleep(0.05)
+
+
 @contextlib.contextmanager
-def live_run(folder, overrides, more=""):
+def live_run(folder, overrides, more="", program=(MEGAPOS, "train"), output=subprocess.PIPE):
     """`megapos train`, once it has logged a step. Afterwards none of its processes may be left."""
-    words = [MEGAPOS, "train", *overrides, "train.steps=100000", "parallel.tensor=2", *more.split()]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    words = [*program, *overrides, "train.steps=100000", "parallel.tensor=2", *more.split()]
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": subprocess.STDOUT, "text": True}
     job = psutil.Popen([*words, f"run_dir={folder}"], cwd=ROOT, start_new_session=True, **pipes)
     try:
-        while not ((path := folder / "metrics.jsonl").exists() and path.stat().st_size):
-            assert job.poll() is None, job.stdout.read()
-            time.sleep(0.05)
+        wait_for_steps(job, folder, 1)
         family = job.children(recursive=True)
         yield job
         assert all(process.status() == psutil.STATUS_ZOMBIE for process in psutil.wait_procs(family, 5)[1])
@@ -112,6 +123,45 @@ def test_a_stop_signal_saves_and_prints_the_command_that_resumes(tmp_path, tiny,
     assert compose(overrides).run_dir == str(tmp_path / "my run")
     train(tmp_path / "my run", overrides, f"train.stop_at={step + 1}")
     assert [step for step, _ in metrics(tmp_path / "my run")] == list(range(1, step + 2))
+
+
+def test_a_terminal_that_is_closed_ends_the_run_saved(tmp_path, tiny):
+    ours, theirs = pty.openpty()
+    with live_run(tmp_path, tiny, output=theirs) as job:
+        os.close(theirs)
+        os.close(ours)
+        os.killpg(job.pid, signal.SIGHUP)
+        assert job.wait(60) == 128 + signal.SIGHUP
+    assert (tmp_path / "latest").read_text() == f"step_{metrics(tmp_path)[-1][0]}\n"
+
+
+def test_a_run_outlives_its_pipe_and_a_hang_up_under_nohup_and_still_saves_on_ctrl_c(tmp_path, tiny):
+    with live_run(tmp_path, tiny, "train.eval_every=5", program=("nohup", MEGAPOS, "train")) as job:
+        job.stdout.close()
+        os.killpg(job.pid, signal.SIGHUP)
+        wait_for_steps(job, tmp_path, len(metrics(tmp_path)) + 30)  # each validation prints a line
+        os.killpg(job.pid, signal.SIGINT)
+        assert job.wait(60) == 128 + signal.SIGINT
+    assert (tmp_path / "latest").read_text() == f"step_{metrics(tmp_path)[-1][0]}\n"
+
+
+@pytest.mark.parametrize("launcher", ["megapos", "torchrun"])
+def test_a_job_that_was_suspended_for_longer_than_the_timeout_goes_on(tmp_path, tiny, launcher):
+    program = (MEGAPOS, "train") if launcher == "megapos" else torchrun(free_port(), "--nproc-per-node=2")
+    settings = "launch.timeout=6 parallel.tensor=1 parallel.pipeline=2 checkpoint.every=1"
+    with live_run(tmp_path, tiny, settings, program=program) as job:
+        family = [job, *job.children(recursive=True)]
+        for process in reversed(family):  # the last rank first, so that the other one is waiting for it
+            process.suspend()
+            time.sleep(0.2)
+        time.sleep(6.5)
+        for process in family:
+            process.resume()
+            time.sleep(0.2)
+        wait_for_steps(job, tmp_path, len(metrics(tmp_path)) + 10)
+        job.terminate()
+        output = job.communicate(timeout=60)[0]
+    assert "Stopped by SIGTERM and saved" in output
 
 
 def test_a_second_ctrl_c_stops_at_once(tmp_path, tiny):

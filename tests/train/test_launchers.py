@@ -8,6 +8,9 @@ import time
 from pathlib import Path
 
 import pytest
+from megapos.train import cli
+from megapos.train.settings.compose import compose
+from megapos.train.storage.sweep import job_folder
 
 from tests.train.faults import Faulty, planted
 from tests.train.runs import ROOT, assert_same_run, command, plain_loop, results, train, values
@@ -49,7 +52,7 @@ def test_two_nodes_agree_on_one_folder_though_one_starts_late(tmp_path, tiny):
     assert_same_run(results(run), plain_loop(tiny))
 
 
-def test_the_deepspeed_launcher(tmp_path, tiny):
+def test_the_deepspeed_launcher_resumes_a_run_on_its_own_number_of_ranks(tmp_path, tiny):
     launcher = [
         sys.executable,
         BIN / "deepspeed",
@@ -58,8 +61,10 @@ def test_the_deepspeed_launcher(tmp_path, tiny):
         "--module",
         "megapos.train",
     ]
-    done = command(*tiny, "parallel.tensor=2", f"run_dir={tmp_path}", program=launcher)
+    train(tmp_path, tiny, "train.stop_at=2")
+    done = command(f"run_dir={tmp_path}", program=launcher)
     assert done.returncode == 0, done.stderr
+    assert "tensor 1 x data 2" in done.stdout
     assert_same_run(results(tmp_path), plain_loop(tiny))
 
 
@@ -109,6 +114,42 @@ def test_each_job_of_a_sweep_equals_the_same_run_alone(tmp_path, tiny):
     for job, (lr, tensor) in enumerate([(0.001, 1), (0.001, 2), (0.003, 1), (0.003, 2)]):
         loss = values(sweep / str(job), "val_loss")[-1]
         assert f"{job} optim.lr={lr} parallel.tensor={tensor} 4 {loss:.4f}" in " ".join(done.stdout.split())
+
+
+def test_a_sweep_that_is_run_again_knows_its_jobs_by_their_settings(tmp_path, tiny, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [])
+    sweep = tmp_path / "sweep"
+    cli.main(["train", "-m", *tiny, "optim.lr=1e-3,3e-3", "train.stop_at=2", f"run_dir={sweep}"])
+    untouched = (sweep / "0/metrics.jsonl").read_text()
+    cli.main(["train", "-m", *tiny, "optim.lr=1e-2,0.003", "train.micro_batch=6", f"run_dir={sweep}"])
+    assert "Job 0 (in folder 2)" in capsys.readouterr().out
+    assert (sweep / "0/metrics.jsonl").read_text() == untouched
+    assert "Resuming from step 2" in (sweep / "1/train.log").read_text()
+    for job, lr in {"1": 3e-3, "2": 1e-2}.items():
+        assert_same_run(results(sweep / job), plain_loop(tiny, f"optim.lr={lr}"))
+    with pytest.raises(SystemExit, match="holds a sweep"):
+        cli.main(["train", f"run_dir={sweep}"])
+    with pytest.raises(SystemExit, match="holds a run"):
+        cli.main(["train", "-m", "optim.lr=1,2", f"run_dir={sweep / '0'}"])
+
+
+@pytest.mark.parametrize(
+    ("change", "swept", "folder"),
+    [
+        ("", "", "0"),
+        ("parallel.data=2 checkpoint.keep=5 launch.restarts=1", "optim.lr", "0"),
+        ("parallel.data=2", "parallel.data", "1"),
+        ("parallel=data", "parallel", "1"),
+        ("parallel.data=2", "experiment", "1"),
+        ("optim.weight_decay=0", "train.seed", "1"),
+        ("train.steps=9", "train.seed", "1"),
+    ],
+)
+def test_only_a_setting_that_changes_the_result_or_is_swept_makes_another_job(
+    tmp_path, change, swept, folder
+):
+    assert job_folder(tmp_path / "0", compose([]), [], []).name == "0"
+    assert job_folder(tmp_path / "0", compose(change.split()), [], swept.split()).name == folder
 
 
 def test_a_launcher_plugin_gets_the_validation_loss(tmp_path, tiny):

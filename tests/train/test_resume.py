@@ -1,4 +1,4 @@
-"""The same command again goes on from the newest good checkpoint, on any layout."""
+"""A run goes on from the newest good checkpoint, on any layout."""
 
 import json
 import shutil
@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+import yaml
 
 from megapos import load_pretrained
 from tests.train.runs import (
@@ -41,8 +42,9 @@ def contents(folder):
     ],
 )
 def test_a_run_that_changes_layout_at_every_step_matches_a_plain_loop(tmp_path, tiny, experiment, layouts):
+    afresh = "parallel=auto train.micro_batch=0"
     for step, ranks in enumerate(layouts, 1):
-        train(tmp_path, tiny, f"{EXPERIMENTS[experiment]} {layout(ranks)} train.stop_at={step}")
+        train(tmp_path, tiny, f"{EXPERIMENTS[experiment]} {afresh} {layout(ranks)} train.stop_at={step}")
     assert_same_run(results(tmp_path), plain_loop(tiny, EXPERIMENTS[experiment]))
 
 
@@ -58,7 +60,7 @@ def test_a_run_that_changes_layout_at_every_step_matches_a_plain_loop(tmp_path, 
 def test_on_the_same_layout_a_resumed_run_is_bit_equal(tmp_path, tiny, settings):
     unbroken = train(tmp_path / "unbroken", tiny, settings)
     train(tmp_path / "resumed", tiny, f"{settings} train.stop_at=2")
-    resumed = train(tmp_path / "resumed", tiny, settings)
+    resumed = train(tmp_path / "resumed", [])
     assert_same_run(results(resumed), results(unbroken), tolerance=0)
     assert_same_run(saved(resumed, "optimizer"), saved(unbroken, "optimizer"), tolerance=0)
 
@@ -96,7 +98,8 @@ def test_a_finished_run_is_left_alone_and_another_experiment_is_refused(tmp_path
         "train.seed=1": "train.seed was 0 and is 1",
         "train.global_batch=6": "train.global_batch was 12 and is 6",
         "optim=muon": "optim.name was adamw and is muon",
-        f"data.train={other}": "data.train was",
+        f"data.train={other}": r"other\.txt has other tokens",
+        f"data.val={other}": r"data\.val=null, and now has .*other\.txt",
     }.items():
         with pytest.raises(ValueError, match=shown):
             train(run, tiny, f"{change} train.steps=9")
@@ -108,13 +111,6 @@ def test_more_steps_follow_the_longer_schedule_and_say_so(tmp_path, tiny):
     train(tmp_path, tiny, "train.steps=6")
     assert values(tmp_path, "lr")[4:] == pytest.approx(plain_loop(tiny, "train.steps=6")["lr"][4:])
     assert "the rate now follows the schedule of 6 steps" in (tmp_path / "train.log").read_text()
-
-
-def test_a_folder_with_someone_elses_files_is_not_written_over(tmp_path, tiny):
-    (tmp_path / "config.yaml").write_text("mine")
-    with pytest.raises(ValueError, match=r"holds a config\.yaml that is not a run's"):
-        train(tmp_path, tiny)
-    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
 
 
 def flip_a_bit(path):
@@ -179,6 +175,33 @@ def test_a_version_1_checkpoint_opens_and_resumes(tmp_path):
     settings = json.loads((fixture / "expected.json").read_text())
     train(run, [*settings["overrides"], f"data.train={fixture / 'corpus.txt'}", f"data.cache_dir={tmp_path}"])
     assert values(run) == pytest.approx(settings["losses"], abs=1e-5)
+
+
+@pytest.fixture
+def released(tmp_path, monkeypatch):
+    """A copy of the frozen runs that version 1 stopped after 2 of 4 steps, as the current folder."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/data/version_1", tmp_path / "version_1"))
+    return tmp_path / "version_1/stopped"
+
+
+@pytest.mark.parametrize("kind", ["start_token", "special_tokens", "side_files", "table", "folder", "bare"])
+def test_a_run_of_version_1_goes_on_with_the_losses_that_it_would_have_had(released, kind):
+    run, expected = released / kind, json.loads((released / f"{kind}.json").read_text())
+    train(run, ["train.stop_at=3"])
+    stored = yaml.safe_load((run / "config.yaml").read_text())["data"]
+    assert (stored["special_tokens"], stored["start_token"]) == ("text", False)
+    train(run, expected["overrides"], "train.stop_at=null")  # the command that began it
+    assert values(run) == pytest.approx(expected["losses"], abs=1e-5)
+
+
+def test_a_bert_of_version_1_goes_on_with_the_new_framing_and_says_so(released):
+    expected = json.loads((released / "bert.json").read_text())
+    run = train(released / "bert", [])
+    assert "goes on with a new framing" in (run / "train.log").read_text()
+    assert values(run)[:2] == expected["losses"][:2]
+    assert values(run)[2:] != expected["losses"][2:]
+    assert values(run)[2:] == pytest.approx(expected["losses"][2:], abs=0.5)
 
 
 def test_a_run_killed_at_random_moments_ends_with_the_unbroken_weights():

@@ -28,10 +28,12 @@ def main(argv: list[str]) -> None:
     if config.model._target_ is not None:
         raise ValueError("megapos plan knows only GPT and BERT; plan the nearest one, without model._target_")
 
+    from ..run.capacity import check_gpus
     from ..run.planner import GIB, Planner
     from ..run.resolve import check_stated_layout, resolve_model
 
     resolve_model(config, stated_keys(arguments.overrides, arguments.config_dir, arguments.config_name))
+    check_gpus(config, arguments.gpus, arguments.memory * GIB)
     check_stated_layout(config)
     train = config.train
     train.device, train.precision = "cuda", "bf16" if train.precision == "auto" else train.precision

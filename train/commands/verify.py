@@ -30,8 +30,9 @@ def main(argv: list[str]) -> None:
     forks.warm_up()
     import torch
 
+    from ..run.capacity import resolve_to_fit
     from ..run.report import describe_layout
-    from ..run.resolve import open_data, resolve
+    from ..run.resolve import open_data, resolve_model
     from ..tools.verify import verify
 
     train, parallel = config.train, config.parallel
@@ -42,7 +43,8 @@ def main(argv: list[str]) -> None:
     if config.model.attention_dropout:
         print("model.attention_dropout is off for this check: its draws depend on the layout.")
         config.model.attention_dropout = 0.0
-    config = resolve(config, stated_keys(arguments.overrides, arguments.config_dir, arguments.config_name))
+    resolve_model(config, stated_keys(arguments.overrides, arguments.config_dir, arguments.config_name))
+    config = resolve_to_fit(config)
     open_data(config)
     print(f"Comparing {describe_layout(config)} with one process", flush=True)
     verdict = verify(config)

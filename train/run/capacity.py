@@ -8,8 +8,9 @@ import torch
 from ..engine.footprint import FP32, Footprints
 from ..settings import costs, hardware
 from ..settings.config import Config
+from .planner import GIB
+from .resolve import resolve_training
 
-GIB = 2**30
 # The least that these take of the host's memory, whatever the size of the tensors.
 RANK_BYTES, BLOCK_BYTES = 2**27, 2**16
 TOKEN_BYTES = 32  # an id and a target, in the step that runs and in the one that is read ahead
@@ -19,8 +20,21 @@ Needs = Mapping[str, float]
 """Bytes, by what they are for and the settings that decide them."""
 
 
-def check_least_needs(config: Config, launched: int = 0) -> None:
-    """Refuse what no layout could fit. It takes a config whose model is complete, and builds nothing."""
+def resolve_to_fit(config: Config, launched: int = 0) -> Config:
+    """`resolve_training`, for a job that is to run on this machine."""
+    _check_least_needs(config, launched)
+    config = resolve_training(config, launched)
+    _check_layout_needs(config, launched)
+    return config
+
+
+def check_gpus(config: Config, gpus: int, memory: float) -> None:
+    """Refuse a model that no layout could fit into `gpus` GPUs of `memory` bytes."""
+    _require(_least_tensors(config), memory, gpus, "GPU")
+
+
+def _check_least_needs(config: Config, launched: int) -> None:
+    """Refuse what no layout could fit. This builds nothing, so it is quick at any size."""
     device = hardware.choose_device(config.train.device, 1 if launched else config.parallel.ranks)
     machines = max(1, launched // _local_ranks(launched)) if launched else 1
     on_host = _host_needs(config, launched or config.parallel.ranks)
@@ -28,11 +42,12 @@ def check_least_needs(config: Config, launched: int = 0) -> None:
         _require({**_least_tensors(config), **on_host}, hardware.host_memory(), machines)
         return
     _require(on_host, hardware.host_memory(), machines)
-    gpus = launched or torch.cuda.device_count()
-    _require(_least_tensors(config), torch.cuda.get_device_properties(0).total_memory, gpus, "GPU")
+    check_gpus(
+        config, launched or torch.cuda.device_count(), torch.cuda.get_device_properties(0).total_memory
+    )
 
 
-def check_layout_needs(config: Config, launched: int = 0) -> None:
+def _check_layout_needs(config: Config, launched: int) -> None:
     """Refuse a resolved config whose layout does not fit. What a user's own class needs is not known."""
     if config.model._target_ is not None:
         return

@@ -16,8 +16,8 @@ from megapos.models.pretrained import open_source
 from ..settings.config import LAYOUT, Config
 from ..storage.description import RunDescription
 from ..storage.run_folder import RunFolder, new_name
-from .capacity import check_layout_needs, check_least_needs
-from .resolve import open_data, resolve_model, resolve_training
+from .capacity import resolve_to_fit
+from .resolve import open_data, resolve_model
 from .resume import Request, make_request, model_differences, refuse_differences
 
 
@@ -67,13 +67,13 @@ def prepared(command: Config, stated: Collection[str] = (), launched: int = 0) -
             _refuse_own_source(config, run)
             resolve_model(config, request.stated)
         else:
-            if "model.init_from" in stated and model_differences(checkpoint, config):
+            if "model.init_from" in request.changed:
                 _refuse_own_source(config, run)
             refuse_differences(model_differences(checkpoint, config), run)
         config, request = _fit_to_machine(request, command, launched)
 
-        kept = _kept_tokenizer(run, checkpoint, config, request) if checkpoint else None
-        tokenizer, data = open_data(config, kept)
+        own_copy = _own_tokenizer(run, checkpoint, config) if checkpoint else None
+        tokenizer, data = open_data(config, None if "data.tokenizer" in request.changed else own_copy)
         if checkpoint is not None:
             refuse_differences(data_differences(checkpoint.manifest["data"], data), run)
         wandb_id = request.wandb_id or os.environ.get("WANDB_RUN_ID") or secrets.token_hex(4)
@@ -86,7 +86,7 @@ def prepared(command: Config, stated: Collection[str] = (), launched: int = 0) -
             held.enter_context(run.claimed())
             run.check_free()  # another job may have begun here in the meantime
         RunDescription(config, request.asked, request.stated, str(Path.cwd()), wandb_id).write(run.path)
-        if checkpoint is None or (job.knows_tokenizer and not kept):
+        if checkpoint is None or (job.knows_tokenizer and own_copy is None):
             run.keep_tokenizer(tokenizer if job.knows_tokenizer else None)
         if checkpoint is None and config.model.init_from is not None:
             open_source(config.model.init_from).store_origin(run.path)
@@ -117,15 +117,8 @@ def _refuse_own_source(config: Config, run: RunFolder) -> None:
 
 def _fit_to_machine(request: Request, command: Config, launched: int) -> tuple[Config, Request]:
     """A layout that was stated at an earlier start gives way where it no longer works."""
-
-    def fitted(config: Config) -> Config:
-        check_least_needs(config, launched)
-        config = resolve_training(config, launched)
-        check_layout_needs(config, launched)
-        return config
-
     try:
-        return fitted(request.config), request
+        return resolve_to_fit(request.config, launched), request
     except ValueError:
         earlier = [key for key in LAYOUT if key in request.inherited]
         if not earlier:
@@ -134,17 +127,15 @@ def _fit_to_machine(request: Request, command: Config, launched: int) -> tuple[C
     reset = {key: settings[key] for key in earlier}
     dropped = " ".join(f"{key}={stored[key]}" for key in earlier)
     notes = [*request.notes, f"The run's earlier {dropped} does not work here, so the layout was chosen anew"]
-    return fitted(request.config.changed(reset)), replace(request, asked=request.asked | reset, notes=notes)
+    config = resolve_to_fit(request.config.changed(reset), launched)
+    return config, replace(request, asked=request.asked | reset, notes=notes)
 
 
-def _kept_tokenizer(
-    run: RunFolder, checkpoint: Checkpoint, config: Config, request: Request
-) -> Tokenizer | None:
-    """The run's own copy, as the original may have changed or gone. None if the user now names another."""
-    recorded, before = checkpoint.manifest["data"]["tokenizer"], checkpoint.manifest["config"]["data"]
-    is_renamed = config.data.tokenizer != before["tokenizer"] and "data.tokenizer" not in request.inherited
-    if recorded is not None and run.tokenizer.is_dir() and not is_renamed:
-        with suppress(ValueError):  # a damaged copy is written again
+def _own_tokenizer(run: RunFolder, checkpoint: Checkpoint, config: Config) -> Tokenizer | None:
+    """The run's copy, if it is intact. The original may have changed, or be gone."""
+    recorded = checkpoint.manifest["data"]["tokenizer"]
+    if recorded is not None and run.tokenizer.is_dir():
+        with suppress(ValueError):
             tokenizer = load_tokenizer(str(run.tokenizer), config.data.end_of_text)
             if tokenizer.has_identity(recorded):
                 return tokenizer

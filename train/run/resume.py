@@ -29,6 +29,7 @@ class Request:
     Attributes:
         asked, stated: as in `RunDescription`.
         inherited: the keys that have the folder's value, where the command alone would give another.
+        changed: the keys to which the command gives a run with a checkpoint a new value.
         notes: sentences for the user.
     """
 
@@ -36,6 +37,7 @@ class Request:
     asked: dict[str, Any]
     stated: set[str]
     inherited: set[str] = field(default_factory=set)
+    changed: set[str] = field(default_factory=set)
     notes: list[str] = field(default_factory=list)
     wandb_id: str | None = None
 
@@ -84,20 +86,24 @@ def _go_on(
     asked = _asked(stored) | moved | changes | {key: own[key] for key in MACHINE if key in own}
     settings = stored.config.settings() | moved | changes | {key: asked[key] for key in MACHINE}
 
-    notes: list[str] = []
+    request = replace(_request(command, stated, stored, own, asked, settings), changed=set(changes))
     if stored.version == 1:
-        known = checkpoint.manifest["config"]["data"]  # the keys that there were then
-        migration = migrate_data_config(
-            {name: settings[f"data.{name}"] for name in known},
-            masked=settings["model.kind"] == "bert",
-            run_tokenizer=run.tokenizer,
-        )
-        migrated = {f"data.{name}": value for name, value in migration.config.items()}
-        newer = {key: value for key, value in migrated.items() if key.removeprefix("data.") not in known}
-        newer |= {key: own[key] for key in newer if key in own}
-        settings, asked, notes = settings | migrated | newer, asked | newer, migration.notes
-    request = _request(command, stated, stored, own, asked, settings)
-    return replace(request, notes=notes, wandb_id=stored.wandb_id)
+        request = _migrated(request, own, run, checkpoint)
+    return replace(request, wandb_id=stored.wandb_id)
+
+
+def _migrated(request: Request, own: dict[str, Any], run: RunFolder, checkpoint: Checkpoint) -> Request:
+    """With the `data.` settings that give a run of version 1 the batches that it would have had."""
+    config, known = request.config, checkpoint.manifest["config"]["data"].keys()
+    migration = migrate_data_config(
+        {name: getattr(config.data, name) for name in known},
+        masked=config.model.kind == "bert",
+        run_tokenizer=run.tokenizer,
+    )
+    settings = {f"data.{name}": value for name, value in migration.config.items()}
+    newer = {key: own.get(key, settings[key]) for key in settings if key.removeprefix("data.") not in known}
+    config = config.changed(settings | newer)
+    return replace(request, config=config, asked=request.asked | newer, notes=migration.notes)
 
 
 def _asked(stored: RunDescription) -> dict[str, Any]:

@@ -59,10 +59,7 @@ class RunDescription:
         return cls(config, asked, set(record["stated"]), record["directory"], record["wandb_id"] or None)
 
     def write(self, folder: Path) -> None:
-        """The record comes first, since it marks the folder as a run's.
-
-        The config has no `run_dir`, so that running it again makes a new folder.
-        """
+        """The config gets no `run_dir`, so that running it again makes a new folder."""
         used = self.config.settings()
         record = {
             "format_version": FORMAT_VERSION,
@@ -71,8 +68,14 @@ class RunDescription:
             "filled": {key: [value, used[key]] for key, value in self.asked.items() if value != used[key]},
             "wandb_id": self.wandb_id or "",
         }
-        write_whole(folder / RECORD, json.dumps(record, indent=1) + "\n")
-        write_whole(folder / CONFIG, _as_yaml(asdict(self.config) | {"run_dir": None}))
+        texts = {
+            RECORD: json.dumps(record, indent=1) + "\n",
+            CONFIG: _as_yaml(asdict(self.config) | {"run_dir": None}),
+        }
+        # A kill may come between the two. In a new folder the record is what marks the config as ours, and
+        # in an old one it must not claim a version that the config does not have yet.
+        for name in (CONFIG, RECORD) if (folder / CONFIG).exists() else (RECORD, CONFIG):
+            write_whole(folder / name, texts[name])
 
 
 def read_record(folder: Path) -> dict[str, Any] | None:

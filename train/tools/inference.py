@@ -74,6 +74,9 @@ def _on_rank(
 
     from megapos.models.pretrained import load_pretrained
 
+    from ..launch.liveness import note_progress
+
     group = torch.distributed.group.WORLD if args.tensor > 1 else None
     model = load_pretrained(source, group=group, device=device, dtype=getattr(torch, DTYPES[args.precision]))
+    model.embeddings.register_forward_pre_hook(lambda *_: note_progress())  # or long work counts as a stall
     return job(model, args, *arguments)
