@@ -13,7 +13,7 @@ hydra:
     template: |
       usage: megapos train [OVERRIDES] [--multirun] [--config-dir DIR] [--config-name NAME]
 
-      Trains a GPT or a BERT, and starts its own ranks. The same run_dir again resumes.
+      Trains a GPT or a BERT, and starts its own ranks. `megapos train run_dir=RUN` resumes a run.
 
       Groups, chosen as in `model=gpt2 optim=muon`:
       $APP_CONFIG_GROUPS

@@ -12,13 +12,23 @@ from megapos import GPT
 
 
 class Faulty(GPT):
-    """Does `fault` on one rank, in the micro-batches from sample `start` up to sample `stop`."""
+    """Does `fault` on one rank, in the micro-batches that begin in `range(start, stop, period)`."""
 
     def __init__(
-        self, architecture, *, fault, rank=0, start=0, stop=10**9, marker=None, victim=None, **options
+        self,
+        architecture,
+        *,
+        fault,
+        rank=0,
+        start=0,
+        stop=10**9,
+        period=1,
+        marker=None,
+        victim=None,
+        **options,
     ):
         super().__init__(architecture, **options)
-        self.fault, self.samples, self.marker = fault, range(start, stop), marker and Path(marker)
+        self.fault, self.samples, self.marker = fault, range(start, stop, period), marker and Path(marker)
         self.victim = victim
         self.chosen = dist.get_rank() == rank
         if fault == "unsummed":  # sequence parallelism without the sum of one norm's gradients

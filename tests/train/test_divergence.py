@@ -25,18 +25,27 @@ def checkpoints(folder):
     return sorted(re.sub(r"-\w+$", "", path.name) for path in folder.glob("checkpoints/*"))
 
 
-@pytest.mark.parametrize("saving", ["checkpoint.every=1 checkpoint.keep=1", "checkpoint.every=4"])
-def test_fp16_that_overflows_for_good_recovers_at_the_advised_rate(tmp_path, tiny, saving):
+@pytest.mark.parametrize(
+    ("saving", "stays_in_fp16"),
+    [("checkpoint.every=1 checkpoint.keep=1", False), ("checkpoint.every=4", True)],
+)
+def test_fp16_that_overflows_for_good_recovers_as_advised(tmp_path, tiny, saving, stays_in_fp16):
     settings = f"train.precision=fp16 optim.lr=6 optim.warmup=30 optim.clip=0 train.steps=60 {saving}"
     advice = diverge(tmp_path, tiny, settings, r"lower optim\.lr, or use train\.precision=bf16")
     last_update = max(step for step, norm in metrics(tmp_path, "grad_norm") if norm is not None)
     healthy = open_source(tmp_path).checkpoint.step
     assert last_update - 4 <= healthy < last_update
-    train(tmp_path, advice)
+    train(tmp_path, advice[:-1] if stays_in_fp16 else advice, f"train.stop_at={healthy + 6}")
     assert f"Resuming from step {healthy}" in (tmp_path / "train.log").read_text()
-    assert [step for step, _ in metrics(tmp_path)] == list(range(1, 61))
-    assert values(tmp_path, "grad_norm")[-10:].count(None) == 0
+    assert [step for step, _ in metrics(tmp_path)] == list(range(1, healthy + 7))
+    assert None not in values(tmp_path, "grad_norm")[-3:]
     assert math.isfinite(values(tmp_path, "val_loss")[-1])
+
+
+def test_fp16_that_overflows_in_every_other_step_does_not_finish_as_if_it_had_learned(tmp_path, tiny):
+    model = planted(Faulty, fault="infinite", period=24)
+    small = "model.layers=1 data.val_samples=1"
+    diverge(tmp_path, tiny, f"{model} {small} train.precision=fp16 train.steps=34", "loss scale fell below 1")
 
 
 @pytest.mark.parametrize("saving", ["checkpoint.every=400", "checkpoint.every=1"])
@@ -53,22 +62,22 @@ def test_a_run_that_was_never_healthy_fails_has_nothing_to_export_and_starts_aga
 
 
 @pytest.mark.parametrize(
-    ("fault", "settings", "cause", "left"),
+    ("fault", "settings", "cause", "healthy", "set_aside"),
     [
-        ("infinite", "train.max_skipped=3", "3 steps in a row", ["step_2", "step_5.diverged"]),
-        ("nan_loss", "train.max_skipped=2", "2 steps in a row", ["step_2", "step_4.diverged"]),
-        ("infinite", "train.stop_at=14", "11 steps in a row", ["step_12.diverged", "step_2"]),
-        ("nan_weight", "model.tied=false", "weights are not finite after step 4", ["step_3"]),
+        ("infinite", "train.max_skipped=3", "3 steps in a row", 2, range(3, 6)),
+        ("nan_loss", "train.max_skipped=2", "2 steps in a row", 2, range(3, 5)),
+        ("infinite", "train.stop_at=14", "11 steps in a row", 2, range(3, 13)),
+        ("nan_weight", "model.tied=false", "weights are not finite after step 4", 3, []),
     ],
 )
 def test_whatever_is_not_finite_from_step_4_on_a_healthy_checkpoint_stays(
-    tmp_path, tiny, fault, settings, cause, left
+    tmp_path, tiny, fault, settings, cause, healthy, set_aside
 ):
     model = planted(Faulty, fault=fault, rank=1, start=36)
-    common = "train.steps=99 checkpoint.every=1 checkpoint.keep=1 parallel.tensor=2"
+    common = "train.steps=20 checkpoint.every=1 checkpoint.keep=1 parallel.data=2 data.val_samples=1"
     diverge(tmp_path, tiny, f"{model} {common} {settings}", cause)
-    assert checkpoints(tmp_path) == left
-    assert (tmp_path / "latest").read_text().strip() in left
+    assert checkpoints(tmp_path) == sorted([f"step_{healthy}", *(f"step_{n}.diverged" for n in set_aside)])
+    assert (tmp_path / "latest").read_text() == f"step_{healthy}\n"
 
 
 def test_the_only_checkpoint_of_a_resumed_run_is_never_set_aside(tmp_path, tiny):

@@ -46,6 +46,15 @@ def run(_stopped_run, tmp_path):
 
 
 @pytest.fixture
+def four_gpus(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
+    monkeypatch.setattr(
+        torch.cuda, "get_device_properties", lambda _: types.SimpleNamespace(total_memory=8e10)
+    )
+
+
+@pytest.fixture
 def base(tmp_path):
     """A Hugging Face model with 128 positions."""
     config = transformers.GPT2Config(vocab_size=258, n_layer=1, n_embd=8, n_head=2, n_positions=128)
@@ -102,14 +111,10 @@ def test_without_its_config_a_run_takes_the_checkpoints_but_imports_no_class_una
     assert (config.checkpoint.keep, config.optim.args) == (0, {"momentum": 0.9})
 
 
-def test_what_the_machine_chose_is_chosen_again(run, monkeypatch):
+def test_what_the_machine_chose_is_chosen_again(run, request):
     config = prepare(run, launched=6).config
     assert (config.parallel.tensor, config.parallel.data, config.train.micro_batch) == (2, 3, 8)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
-    monkeypatch.setattr(
-        torch.cuda, "get_device_properties", lambda _: types.SimpleNamespace(total_memory=8e10)
-    )
+    request.getfixturevalue("four_gpus")
     config = prepare(run).config
     assert (config.train.device, config.train.precision, config.parallel.ranks) == ("cuda", "bf16", 4)
 
@@ -294,3 +299,15 @@ def test_a_job_that_is_too_large_is_told_what_it_needs_and_what_there_is(
         prepare(tmp_path / "run", f"{settings} train.device=cpu")
     assert named in str(refusal.value)
     assert not list(tmp_path.iterdir())
+
+
+def test_hundreds_of_ranks_are_refused_on_a_few_cores_whatever_the_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(hardware, "host_memory", lambda: 2**40)
+    monkeypatch.setattr(hardware, "core_count", lambda: 16)
+    with pytest.raises(ValueError, match=r"needs 500 processes \(parallel\.data=500\).* has 16 cores"):
+        prepare(tmp_path, "parallel.data=500 train.global_batch=500 train.device=cpu")
+
+
+def test_a_job_that_is_too_large_for_the_gpus_is_refused_before_it_is_planned(tmp_path, four_gpus):
+    with pytest.raises(ValueError, match=r"the 4 GPUs have 298\.0 GiB.*model\.hidden=12000000"):
+        prepare(tmp_path, "model.hidden=12000000")

@@ -33,7 +33,7 @@ from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCP
 
 from . import forks, rank
 from .console import expendable_console
-from .liveness import NEVER, Stall, StopRequest, watch_progress
+from .liveness import Stall, StopRequest, watch_progress
 from .network import ON_LOOPBACK
 
 SETTLING_SECONDS = 2.0  # within which the ranks notice the same stall
@@ -73,7 +73,7 @@ def _run_rank(job: _Job, environment: dict[str, str], store_path: str, parent: C
     watch_progress(job.timeout, report_stall)
     try:
         store = dist.FileStore(store_path, job.ranks)
-        device = rank.join(job.device, NEVER.total_seconds(), store, shared_memory=job.shared_memory)
+        device = rank.join(job.device, job.timeout, store, shared_memory=job.shared_memory)
         result = job.function(device, *job.arguments)
         dist.all_gather_object([None] * job.ranks, None)  # nobody hangs up on a rank that is still talking
         parent.send(_Report(time.time(), result))

@@ -6,7 +6,6 @@ import threading
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -24,6 +23,7 @@ def join(
 
     Our own launcher passes a `store`. Only then are all ranks sure to see each other's memory, so only then
     do CPU ranks use `shared_memory`. Without a store, joining ends within `timeout` seconds or fails.
+    The collectives have no time limit; that is left to `watch_progress`.
     """
     device = gpus.take() if device_type == "cuda" else torch.device("cpu")
     os.environ["DS_ACCELERATOR"] = device_type
@@ -35,17 +35,15 @@ def join(
     if store is None:
         _join_over_network(device, backend, timeout)
     elif device_type == "cpu" and shared_memory and sys.platform == "linux":
-        _connect(register_shared_memory(), store, timeout)
+        _connect(register_shared_memory(), store)
     else:
-        _connect(backend, store, timeout)
+        _connect(backend, store)
     return device
 
 
-def _connect(backend: str, store: dist.Store, timeout: float) -> None:
+def _connect(backend: str, store: dist.Store) -> None:
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    dist.init_process_group(
-        backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=timeout)
-    )
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=NEVER)
 
 
 def _join_over_network(device: torch.device, backend: str, timeout: float) -> None:
@@ -57,16 +55,15 @@ def _join_over_network(device: torch.device, backend: str, timeout: float) -> No
         "an interface that reaches the others in GLOO_SOCKET_IFNAME"
     )
     stuck = f"rank {rank} could not connect to the others in launch.timeout={timeout:g} s, with {master}"
-    # gloo waits several times its timeout for a peer that has failed. The extra seconds let the meeting,
-    # which knows who is missing, speak first.
-    with _time_limit(timeout + 2, f"{stuck}; {advice}"):
+    # The extra seconds let the meeting, which knows who is missing, speak first.
+    with time_limit(timeout + 2, f"{stuck}; {advice}"):
         store, members = rendezvous.meet(master, rank, size, gpus.identity(device), timeout)
         gpus.check_one_each(members)
         if not os.environ.get("GLOO_SOCKET_IFNAME"):
             settings = network.interface_settings([member.address for member in members], rank)
             os.environ.update({name: value for name, value in settings.items() if not os.environ.get(name)})
         try:
-            _connect(backend, store, timeout)
+            _connect(backend, store)
         except RuntimeError as error:
             interface, reason = os.environ["GLOO_SOCKET_IFNAME"], str(error).partition("\n")[0]
             raise ConnectionError(
@@ -75,7 +72,7 @@ def _join_over_network(device: torch.device, backend: str, timeout: float) -> No
 
 
 @contextmanager
-def _time_limit(seconds: float, message: str) -> Iterator[None]:
+def time_limit(seconds: float, message: str) -> Iterator[None]:
     """End the process if the block takes longer. An exception could not interrupt a wait inside torch."""
 
     def give_up() -> None:
@@ -88,11 +85,6 @@ def _time_limit(seconds: float, message: str) -> Iterator[None]:
         yield
     finally:
         timer.cancel()
-
-
-def wait_without_limit() -> None:
-    """Take the timeout of joining off the collectives of all ranks, once `watch_progress` has taken over."""
-    dist.distributed_c10d._set_pg_timeout(NEVER)
 
 
 def describe_failure(error: BaseException) -> str:

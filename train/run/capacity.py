@@ -14,6 +14,7 @@ from .resolve import resolve_training
 # The least that these take of the host's memory, whatever the size of the tensors.
 RANK_BYTES, BLOCK_BYTES = 2**27, 2**16
 TOKEN_BYTES = 32  # an id and a target, in the step that runs and in the one that is read ahead
+RANKS_A_CORE, RANKS_ON_ANY_CPU = 8, 64
 GPU_ESTIMATE_ERROR = 2  # a layout that the user states in full is refused only beyond this factor
 
 Needs = Mapping[str, float]
@@ -40,6 +41,8 @@ def _check_least_needs(config: Config, launched: int) -> None:
     on_host = _host_needs(config, launched or config.parallel.ranks)
     if device == "cpu":
         _require({**_least_tensors(config), **on_host}, hardware.host_memory(), machines)
+        if not launched:
+            _check_cores(config)
         return
     _require(on_host, hardware.host_memory(), machines)
     check_gpus(
@@ -70,6 +73,16 @@ def _check_layout_needs(config: Config, launched: int) -> None:
     _require({purpose: largest}, hardware.process_memory(), 1, "process, under its ulimit,")
 
 
+def _check_cores(config: Config) -> None:
+    """Ranks may outnumber the cores, but hundreds of them would not even finish connecting."""
+    cores, ranks = hardware.core_count(), config.parallel.ranks
+    if ranks > (most := max(RANKS_ON_ANY_CPU, RANKS_A_CORE * cores)):
+        raise ValueError(
+            f"this job needs {ranks:,} processes ({_layout(config)}), and the machine has {cores} cores, "
+            f"which can take {most}; use fewer ranks"
+        )
+
+
 def _least_tensors(config: Config) -> Needs:
     """What the devices hold between them on the most frugal layout."""
     model = config.model
@@ -87,16 +100,18 @@ def _least_tensors(config: Config) -> Needs:
 
 
 def _host_needs(config: Config, ranks: int) -> Needs:
-    model, parallel = config.model, config.parallel
-    layout = ", ".join(
-        f"parallel.{key}={size}" for key in ("tensor", "data", "pipeline") if (size := getattr(parallel, key))
-    )
+    model = config.model
     batch = f"train.global_batch={config.train.global_batch}, model.context={model.context}"
     return {
-        f"{ranks:,} processes ({layout or 'of the launcher'})": ranks * RANK_BYTES,
+        f"{ranks:,} processes ({_layout(config) or 'of the launcher'})": ranks * RANK_BYTES,
         f"the modules of model.layers={model.layers}": ranks * model.layers * BLOCK_BYTES,
         f"a step's tokens ({batch})": config.step_tokens * TOKEN_BYTES,
     }
+
+
+def _layout(config: Config) -> str:
+    sizes = {key: getattr(config.parallel, key) for key in ("tensor", "data", "pipeline")}
+    return ", ".join(f"parallel.{key}={size}" for key, size in sizes.items() if size)
 
 
 def _sizes(config: Config) -> str:

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from megapos.checkpoint import Checkpoint
 from megapos.data.dataset import Dataset
 
+from ..settings import hardware
 from ..settings.config import Config
 from ..storage.run_folder import RunFolder
 from . import feed
@@ -34,6 +35,10 @@ def is_worth_saving(progress: Progress, data: Dataset, val_loss: float | None, i
         raise DivergedError(f"the weights are not finite after step {progress.step}")
     if progress.failed_in_a_row and val_loss is None:  # is it this batch and this loss scale, or the weights?
         require_finite(feed.validate(progress.engine, data), progress.step)
+    if progress.engine.update.loss_scale < 1:  # it halves at each overflow, and gradients now round to zero
+        raise DivergedError(
+            f"the gradient was not finite so often that the loss scale fell below 1 by step {progress.step}"
+        )
     if progress.failed_in_a_row >= STUCK_STEPS and is_leaving:
         raise DivergedError(progress.describe_failures())
     return progress.failed_in_a_row < STUCK_STEPS
@@ -53,9 +58,11 @@ def retreat(error: DivergedError, config: Config, progress: Progress, resumed: C
         run.set_aside_after(last_kept, "diverged")
     dist.barrier()  # a rank that failed sooner would end the job before that
 
-    remedy = "lower optim.lr"
-    if config.train.precision == "fp16":
+    rate = min(config.optim.peak_lr / 10, usual_learning_rate(config))
+    remedy, command = "lower optim.lr", f"{resume_command(config)} optim.lr={rate:.3g}"
+    if config.train.precision == "fp16":  # healthy weights may still be at the edge of its range
         remedy += ", or use train.precision=bf16 or fp32"
+        command += f" train.precision={hardware.fast_precision(config.train.device)}"
     if start is None:
         way = "No healthy checkpoint was saved, so this starts again"
     elif start > progress.healthy_until:
@@ -64,5 +71,4 @@ def retreat(error: DivergedError, config: Config, progress: Progress, resumed: C
         )
     else:
         way = f"This goes on from step {start}, the last healthy checkpoint"
-    rate = min(config.optim.peak_lr / 10, usual_learning_rate(config))
-    return f"{error}; {remedy}. {way}:\n{resume_command(config)} optim.lr={rate:.3g}"
+    return f"{error}; {remedy}. {way}:\n{command}"

@@ -55,14 +55,15 @@ def join_job(command: Config, stated: Collection[str] = ()) -> float | None:
             if index == 0:
                 shared = [stack.enter_context(prepared(command, stated, launched=size))]
         finally:
-            dist.broadcast_object_list(shared, device=torch.device("cpu"))
+            late = f"rank 0 took more than launch.timeout={timeout:g} s to open the data and the model"
+            with rank.time_limit(timeout, f"{late}; raise that, or tokenize first with `megapos prepare`"):
+                dist.broadcast_object_list(shared, device=torch.device("cpu"))
         if (job := shared[0]) is None:
             sys.exit(1)  # rank 0 says why
         if job.finished:
             outcome = already_done(job.config, job.finished, quiet=index > 0)
         else:
             watch_progress(job.config.launch.timeout, fail)
-            rank.wait_without_limit()
             try:
                 outcome = _train(device, job)
             except Exception as error:

@@ -125,7 +125,7 @@ def _own_settings(
     }
     for section in ("model", "optim"):  # the stored arguments go with the stored class
         arguments, target = f"{section}.args", f"{section}._target_"
-        if own.get(target, stored.asked[target]) != stored.asked[target]:
+        if target in own and stored.asked[target] not in (None, own[target]):
             own[arguments] = settings[arguments]
         elif arguments in own:
             own[arguments] = stored.asked[arguments] | own[arguments]

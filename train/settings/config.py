@@ -20,7 +20,10 @@ from megapos.optim.schedule import SCHEDULES
 @dataclass
 class ModelConfig(Architecture):
     init_from: str | None = None
-    """Start from the weights of a hub name, a Hugging Face folder or a run. It sets the architecture."""
+    """Start from the weights of a hub name, a Hugging Face folder or a run. It sets the architecture.
+
+    A run records the very revision or checkpoint that it opened.
+    """
     _target_: str | None = None
     """Your own model class, called as `cls(architecture, group=group, **args)`."""
     args: dict[str, Any] = field(default_factory=dict)
@@ -118,7 +121,7 @@ class TrainConfig:
     eval_every: int = 400
     """Steps between validations. 0 validates at the end alone."""
     max_skipped: int = 50
-    """The run fails after this many steps in a row with a non-finite gradient."""
+    """The run fails after this many steps in a row with a non-finite loss or gradient."""
     sample_tokens: int = 200
     """The length of the text that a small GPT writes at the end."""
 
@@ -128,7 +131,7 @@ class CheckpointConfig:
     every: int = 400
     """Steps between checkpoints. 0 saves at the end alone."""
     keep: int = 2
-    """How many of the newest checkpoints stay. 0 keeps all."""
+    """How many of the newest checkpoints stay, besides the newest that is known to be healthy. 0 keeps all."""
 
 
 @dataclass
