@@ -22,6 +22,9 @@ from tests.train.runs import (
     values,
 )
 
+# What version 1 itself gave when it resumed the runs in tests/data/version_1. Frozen: never make it again.
+RELEASED_LOSSES = json.loads((ROOT / "tests/train/version_1/stopped_losses.json").read_text())
+
 
 def contents(folder):
     return {
@@ -187,21 +190,20 @@ def released(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("kind", ["start_token", "special_tokens", "side_files", "table", "folder", "bare"])
 def test_a_run_of_version_1_goes_on_with_the_losses_that_it_would_have_had(released, kind):
-    run, expected = released / kind, json.loads((released / f"{kind}.json").read_text())
+    run, first_command = released / kind, json.loads((released / f"{kind}.json").read_text())["overrides"]
     train(run, ["train.stop_at=3"])
     stored = yaml.safe_load((run / "config.yaml").read_text())["data"]
     assert (stored["special_tokens"], stored["start_token"]) == ("text", False)
-    train(run, expected["overrides"], "train.stop_at=null")  # the command that began it
-    assert values(run) == pytest.approx(expected["losses"], abs=1e-5)
+    train(run, first_command, "train.stop_at=null")
+    assert values(run) == pytest.approx(RELEASED_LOSSES[kind], abs=1e-5)
 
 
 def test_a_bert_of_version_1_goes_on_with_the_new_framing_and_says_so(released):
-    expected = json.loads((released / "bert.json").read_text())
-    run = train(released / "bert", [])
+    run, expected = train(released / "bert", []), RELEASED_LOSSES["bert"]
     assert "goes on with a new framing" in (run / "train.log").read_text()
-    assert values(run)[:2] == expected["losses"][:2]
-    assert values(run)[2:] != expected["losses"][2:]
-    assert values(run)[2:] == pytest.approx(expected["losses"][2:], abs=0.5)
+    assert values(run)[:2] == expected[:2]
+    assert values(run)[2:] != expected[2:]
+    assert values(run)[2:] == pytest.approx(expected[2:], abs=0.5)
 
 
 def test_a_run_killed_at_random_moments_ends_with_the_unbroken_weights():

@@ -131,7 +131,7 @@ class CheckpointConfig:
     every: int = 400
     """Steps between checkpoints. 0 saves at the end alone."""
     keep: int = 2
-    """How many of the newest checkpoints stay, besides the newest that is known to be healthy. 0 keeps all."""
+    """How many of the newest checkpoints stay. The newest healthy one always does. 0 keeps all."""
 
 
 @dataclass
