@@ -86,6 +86,13 @@ def test_the_only_checkpoint_of_a_resumed_run_is_never_set_aside(tmp_path, tiny)
     assert checkpoints(tmp_path) == ["step_2"]
 
 
+def test_a_run_that_was_saved_while_stuck_goes_back_past_every_checkpoint_with_those_weights(tmp_path, tiny):
+    model = planted(Faulty, fault="infinite", start=24)
+    train(tmp_path, tiny, f"{model} train.steps=9 train.stop_at=4 checkpoint.every=1 checkpoint.keep=0")
+    diverge(tmp_path, [], "train.max_skipped=1", "goes on from step 1,")
+    assert checkpoints(tmp_path) == ["step_1", "step_2.diverged", "step_3.diverged", "step_4.diverged"]
+
+
 def test_a_checkpoint_that_was_saved_with_a_validation_loss_of_nan_is_not_resumed(tmp_path, tiny):
     losses = values(train(tmp_path, tiny, "checkpoint.every=2"))
     path = tmp_path / "checkpoints/step_4/manifest.json"

@@ -7,6 +7,8 @@ import sys
 
 import pytest
 import yaml
+from megapos.train.settings.compose import compose, stated_keys
+from megapos.train.storage.sweep import job_folder
 
 from megapos import load_pretrained
 from tests.train.runs import (
@@ -196,6 +198,14 @@ def test_a_run_of_version_1_goes_on_with_the_losses_that_it_would_have_had(relea
     assert (stored["special_tokens"], stored["start_token"]) == ("text", False)
     train(run, first_command, "train.stop_at=null")
     assert values(run) == pytest.approx(RELEASED_LOSSES[kind], abs=1e-5)
+
+
+def test_a_sweep_knows_a_job_of_version_1_before_and_after_its_migration(released):
+    overrides = json.loads((released / "bare.json").read_text())["overrides"]
+    job = compose(overrides), stated_keys(overrides), ["optim.lr"]
+    assert job_folder(released / "0", *job) == released / "bare"
+    train(released / "bare", [])
+    assert job_folder(released / "0", *job) == released / "bare"
 
 
 def test_a_bert_of_version_1_goes_on_with_the_new_framing_and_says_so(released):

@@ -6,10 +6,11 @@ sets aside the checkpoints that no step has vouched for.
 """
 
 import math
+from contextlib import suppress
 
 import torch.distributed as dist
 
-from megapos.checkpoint import Checkpoint
+from megapos.checkpoint import Checkpoint, DamagedError
 from megapos.data.dataset import Dataset
 
 from ..settings import hardware
@@ -44,14 +45,28 @@ def is_worth_saving(progress: Progress, data: Dataset, val_loss: float | None, i
     return progress.failed_in_a_row < STUCK_STEPS
 
 
+def _step_before(resumed: Checkpoint, run: RunFolder, config: Config) -> int:
+    """Where to go back to if no step has worked since a resume: the newest checkpoint with other weights.
+
+    It is `resumed` itself if there is none, or if a new precision may be at fault.
+    """
+
+    def updates(checkpoint: Checkpoint) -> int:
+        return checkpoint.step - checkpoint.manifest["skipped_steps"]
+
+    if resumed.manifest["config"]["train"]["precision"] == config.train.precision:
+        for step, folder in run.saved_steps().items():
+            with suppress(DamagedError):
+                if updates(Checkpoint.open(folder)) < updates(resumed):
+                    return step
+    return resumed.step
+
+
 def retreat(error: DivergedError, config: Config, progress: Progress, resumed: Checkpoint | None) -> str:
     """Set the doubtful checkpoints aside, once all saves have ended. Returns what to tell the user."""
     run, last_kept = RunFolder(str(config.run_dir)), progress.healthy_until
-    if resumed is not None and last_kept < resumed.step:  # not one step has worked since the resume
-        is_new_precision = resumed.manifest["config"]["train"]["precision"] != config.train.precision
-        is_all_there_is = min(run.saved_steps(), default=0) >= resumed.step
-        if is_new_precision or is_all_there_is:
-            last_kept = resumed.step
+    if resumed is not None and last_kept < resumed.step:
+        last_kept = _step_before(resumed, run, config)
     start = next((step for step in run.saved_steps() if step <= last_kept), None)
     dist.barrier()
     if dist.get_rank() == 0:

@@ -85,7 +85,10 @@ def prepared(command: Config, stated: Collection[str] = (), launched: int = 0) -
         if is_new:
             held.enter_context(run.claimed())
             run.check_free()  # another job may have begun here in the meantime
-        RunDescription(config, request.asked, request.stated, str(Path.cwd()), wandb_id).write(run.path)
+        here = str(Path.cwd())
+        RunDescription(config, request.asked, request.stated, here, wandb_id, request.first_version).write(
+            run.path
+        )
         if checkpoint is None or (job.knows_tokenizer and own_copy is None):
             run.keep_tokenizer(tokenizer if job.knows_tokenizer else None)
         if checkpoint is None and config.model.init_from is not None:

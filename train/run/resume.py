@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from megapos.checkpoint import Checkpoint
+from megapos.checkpoint import FORMAT_VERSION, Checkpoint
 from megapos.data.migration import migrate_data_config
 
 from ..settings.config import DERIVED, LAYOUT, Config
@@ -27,7 +27,7 @@ class Request:
     """What to train, before this machine has filled anything in.
 
     Attributes:
-        asked, stated: as in `RunDescription`.
+        asked, stated, wandb_id, first_version: as in `RunDescription`.
         inherited: the keys that have the folder's value, where the command alone would give another.
         changed: the keys to which the command gives a run with a checkpoint a new value.
         notes: sentences for the user.
@@ -40,6 +40,7 @@ class Request:
     changed: set[str] = field(default_factory=set)
     notes: list[str] = field(default_factory=list)
     wandb_id: str | None = None
+    first_version: int = FORMAT_VERSION
 
 
 def make_request(
@@ -89,7 +90,7 @@ def _go_on(
     request = replace(_request(command, stated, stored, own, asked, settings), changed=set(changes))
     if stored.version == 1:
         request = _migrated(request, own, run, checkpoint)
-    return replace(request, wandb_id=stored.wandb_id)
+    return replace(request, wandb_id=stored.wandb_id, first_version=stored.first_version)
 
 
 def _migrated(request: Request, own: dict[str, Any], run: RunFolder, checkpoint: Checkpoint) -> Request:
@@ -154,9 +155,8 @@ def _located(settings: dict[str, Any], stored: RunDescription) -> dict[str, Any]
 def _description_in(checkpoint: Checkpoint) -> RunDescription:
     """For a folder that has lost its config. No class that a checkpoint names is imported unasked."""
     config = _saved_config(checkpoint).changed({"model._target_": None, "optim._target_": None})
-    return RunDescription(
-        config, config.settings(), directory=checkpoint.manifest.get("directory"), version=1
-    )
+    directory = checkpoint.manifest.get("directory")
+    return RunDescription(config, config.settings(), directory=directory, first_version=1, version=1)
 
 
 def _saved_config(checkpoint: Checkpoint) -> Config:

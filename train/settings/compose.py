@@ -54,7 +54,7 @@ def _explain(error: BaseException) -> str:
         if isinstance(cause, MissingMandatoryValue):
             return f"{key} has no default in this config; give it, as in {key}=VALUE"
         if not isinstance(cause, AttributeError | KeyError):
-            return f"{key}: {reason}"
+            return f"{key}: {reason}" if key else reason
         if ".args." in key:
             return f"{key} is a new key; add it as +{key}=VALUE"
         guess = f"did you mean {nearest}?" if (nearest := nearest_key(key)) else "see `megapos train --help`"

@@ -15,7 +15,14 @@ from ..settings.config import SECTIONS, Config
 from .files import write_whole
 
 CONFIG, RECORD = "config.yaml", "megapos.json"
-RECORD_TYPES = {"format_version": int, "directory": str, "stated": list, "filled": dict, "wandb_id": str}
+RECORD_TYPES = {
+    "format_version": int,
+    "first_version": int,
+    "directory": str,
+    "stated": list,
+    "filled": dict,
+    "wandb_id": str,
+}
 
 
 @dataclass(frozen=True)
@@ -28,7 +35,8 @@ class RunDescription:
         stated: the keys that the user wrote, at the first start or at a later one.
         directory: the folder from which its relative paths lead.
         wandb_id: the id under which Weights & Biases knows the run.
-        version: of the format. Version 1 kept `config` alone.
+        first_version: of the format, when the run began. After version 1, `asked` has filled-in values too.
+        version: of the format, as it is stored now. Version 1 kept `config` alone.
     """
 
     config: Config
@@ -36,6 +44,7 @@ class RunDescription:
     stated: set[str] = field(default_factory=set)
     directory: str | None = None
     wandb_id: str | None = None
+    first_version: int = FORMAT_VERSION
     version: int = FORMAT_VERSION
 
     @classmethod
@@ -44,7 +53,7 @@ class RunDescription:
         config = _read_config(folder / CONFIG)
         asked = config.settings()
         if not (folder / RECORD).exists():
-            return cls(config, asked, wandb_id=_version_1_wandb_id(folder), version=1)
+            return cls(config, asked, wandb_id=_version_1_wandb_id(folder), first_version=1, version=1)
         record = read_record(folder)
         if record is None:
             raise ValueError(f"{folder / RECORD} is damaged; restore it from a copy, or remove it")
@@ -56,13 +65,15 @@ class RunDescription:
         for key, (before, after) in record["filled"].items():
             if key in asked and asked[key] == after:
                 asked[key] = before
-        return cls(config, asked, set(record["stated"]), record["directory"], record["wandb_id"] or None)
+        stated, wandb_id = set(record["stated"]), record["wandb_id"] or None
+        return cls(config, asked, stated, record["directory"], wandb_id, record["first_version"])
 
     def write(self, folder: Path) -> None:
         """The config gets no `run_dir`, so that running it again makes a new folder."""
         used = self.config.settings()
         record = {
             "format_version": FORMAT_VERSION,
+            "first_version": self.first_version,
             "directory": self.directory or "",
             "stated": sorted(self.stated),
             "filled": {key: [value, used[key]] for key, value in self.asked.items() if value != used[key]},

@@ -62,7 +62,7 @@ def _is_same_job(
     sweeps_recipes = any(name.partition(".")[0] not in SECTIONS for name in names)  # these may set any key
 
     def counts(key: str) -> bool:
-        if stored.version == 1 and key not in stated:  # it did not record which values were filled in
+        if stored.first_version == 1 and key not in stated:  # it did not record which values were filled in
             return False
         is_swept = key in names or key.partition(".")[0] in names or (sweeps_recipes and key in LAYOUT)
         return is_swept or not key.startswith(OPERATIONAL)
