@@ -220,6 +220,8 @@ def test_a_tuned_run_resumes_by_its_first_command_when_its_source_is_gone(base, 
     train(tmp_path / "run", command, "train.stop_at=1")
     shutil.rmtree(base)
     assert prepare(tmp_path / "run", command).config.model.context == 128
+    with pytest.raises(ValueError, match=r"model\.context was 128 and is 64"):
+        prepare(tmp_path / "run", "model.context=64")
 
 
 def test_a_value_in_a_config_file_is_stated_though_it_equals_the_default(base, tmp_path, tiny, monkeypatch):

@@ -31,7 +31,10 @@ def resolve_to_fit(config: Config, launched: int = 0) -> Config:
 
 def check_gpus(config: Config, gpus: int, memory: float) -> None:
     """Refuse a model that no layout could fit into `gpus` GPUs of `memory` bytes."""
-    _require(_least_tensors(config), memory, gpus, "GPU")
+    try:
+        _require(_least_tensors(config), memory, gpus, "GPU")
+    except ValueError as error:
+        raise ValueError(f"no layout fits: {error}, or use more GPUs") from None
 
 
 def _check_least_needs(config: Config, launched: int) -> None:

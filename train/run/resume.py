@@ -74,23 +74,29 @@ def _go_on(
     command: Config, stated: Collection[str], stored: RunDescription, run: RunFolder, checkpoint: Checkpoint
 ) -> Request:
     own = _own_settings(command, stated, stored, groups={"parallel"} & set(stated))
-    # Asking for the same again keeps what was made of it: the revision of a hub name, or a derived width.
-    changes = {
-        key: value
-        for key, value in own.items()
-        if value != stored.asked[key] and not (key in DERIVED and not value)
-    }
-    unstated = {key: value for key, value in stored.config.settings().items() if key not in own}
+    used = stored.config.settings()
+    changes = {key: value for key, value in own.items() if _is_change(key, value, stored)}
     moved = {
-        k: v for k, v in _located(unstated, stored).items() if v != unstated[k] and k.startswith("data.")
+        key: value
+        for key, value in _located(used, stored).items()
+        if key.startswith("data.") and key not in own and value != used[key]
     }
     asked = _asked(stored) | moved | changes | {key: own[key] for key in MACHINE if key in own}
-    settings = stored.config.settings() | moved | changes | {key: asked[key] for key in MACHINE}
+    settings = used | moved | changes | {key: asked[key] for key in MACHINE}
 
     request = replace(_request(command, stated, stored, own, asked, settings), changed=set(changes))
     if stored.version == 1:
         request = _migrated(request, own, run, checkpoint)
     return replace(request, wandb_id=stored.wandb_id, first_version=stored.first_version)
+
+
+def _is_change(key: str, value: Any, stored: RunDescription) -> bool:
+    """Asking for the same again keeps what was made of it: the revision of a hub name, or a derived width."""
+    if key in DERIVED and not value:
+        return False
+    if key.startswith("model.") and key not in stored.stated:  # `model.init_from` may have replaced a default
+        return value != getattr(stored.config.model, key.removeprefix("model."))
+    return value != stored.asked[key]
 
 
 def _migrated(request: Request, own: dict[str, Any], run: RunFolder, checkpoint: Checkpoint) -> Request:
