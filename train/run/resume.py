@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from megapos.checkpoint import Checkpoint
+from megapos.checkpoint import FORMAT_VERSION, Checkpoint
 from megapos.data.migration import migrate_data_config
 
 from ..settings.config import DERIVED, LAYOUT, Config
@@ -27,7 +27,7 @@ class Request:
     """What to train, before this machine has filled anything in.
 
     Attributes:
-        asked, stated: as in `RunDescription`.
+        asked, stated, wandb_id, first_version: as in `RunDescription`.
         inherited: the keys that have the folder's value, where the command alone would give another.
         changed: the keys to which the command gives a run with a checkpoint a new value.
         notes: sentences for the user.
@@ -40,6 +40,7 @@ class Request:
     changed: set[str] = field(default_factory=set)
     notes: list[str] = field(default_factory=list)
     wandb_id: str | None = None
+    first_version: int = FORMAT_VERSION
 
 
 def make_request(
@@ -73,23 +74,29 @@ def _go_on(
     command: Config, stated: Collection[str], stored: RunDescription, run: RunFolder, checkpoint: Checkpoint
 ) -> Request:
     own = _own_settings(command, stated, stored, groups={"parallel"} & set(stated))
-    # Asking for the same again keeps what was made of it: the revision of a hub name, or a derived width.
-    changes = {
-        key: value
-        for key, value in own.items()
-        if value != stored.asked[key] and not (key in DERIVED and not value)
-    }
-    unstated = {key: value for key, value in stored.config.settings().items() if key not in own}
+    used = stored.config.settings()
+    changes = {key: value for key, value in own.items() if _is_change(key, value, stored)}
     moved = {
-        k: v for k, v in _located(unstated, stored).items() if v != unstated[k] and k.startswith("data.")
+        key: value
+        for key, value in _located(used, stored).items()
+        if key.startswith("data.") and key not in own and value != used[key]
     }
     asked = _asked(stored) | moved | changes | {key: own[key] for key in MACHINE if key in own}
-    settings = stored.config.settings() | moved | changes | {key: asked[key] for key in MACHINE}
+    settings = used | moved | changes | {key: asked[key] for key in MACHINE}
 
     request = replace(_request(command, stated, stored, own, asked, settings), changed=set(changes))
     if stored.version == 1:
         request = _migrated(request, own, run, checkpoint)
-    return replace(request, wandb_id=stored.wandb_id)
+    return replace(request, wandb_id=stored.wandb_id, first_version=stored.first_version)
+
+
+def _is_change(key: str, value: Any, stored: RunDescription) -> bool:
+    """Asking for the same again keeps what was made of it: the revision of a hub name, or a derived width."""
+    if key in DERIVED and not value:
+        return False
+    if key.startswith("model.") and key not in stored.stated:  # `model.init_from` may have replaced a default
+        return value != getattr(stored.config.model, key.removeprefix("model."))
+    return value != stored.asked[key]
 
 
 def _migrated(request: Request, own: dict[str, Any], run: RunFolder, checkpoint: Checkpoint) -> Request:
@@ -154,9 +161,8 @@ def _located(settings: dict[str, Any], stored: RunDescription) -> dict[str, Any]
 def _description_in(checkpoint: Checkpoint) -> RunDescription:
     """For a folder that has lost its config. No class that a checkpoint names is imported unasked."""
     config = _saved_config(checkpoint).changed({"model._target_": None, "optim._target_": None})
-    return RunDescription(
-        config, config.settings(), directory=checkpoint.manifest.get("directory"), version=1
-    )
+    directory = checkpoint.manifest.get("directory")
+    return RunDescription(config, config.settings(), directory=directory, first_version=1, version=1)
 
 
 def _saved_config(checkpoint: Checkpoint) -> Config:
