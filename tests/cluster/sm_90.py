@@ -11,7 +11,7 @@ import pytest
 
 from megapos import Grid
 from tests.rehearsal.conftest import fake_gpus  # noqa: F401
-from tests.rehearsal.rank import join_fake_job
+from tests.rehearsal.rank import fake_job
 from tests.train.runs import layout
 
 KERNEL = re.compile(r"async_compile\.triton\('(\w+)', '''(.*?)''', device_str", re.DOTALL)
@@ -66,7 +66,8 @@ def compile_two_steps(overrides, ranks):
     from torch._subclasses.fake_tensor import FakeTensorMode
 
     build_instead_of_loading(kernels := [])
-    config, graphs = join_fake_job(overrides, ranks, 0), []
+    with fake_job(overrides, ranks, 0) as job:
+        config, graphs = job.config, []
     torch.distributed.all_gather_object = lambda everyones, own: everyones.__setitem__(slice(None), [own])
     batch = open_data(config)[1].train_batch(0, config.train.micro_batch)
     grid = Grid(config.parallel.tensor)
@@ -87,9 +88,9 @@ def compile_two_steps(overrides, ranks):
         ("model=bert_base", 2, "tensor=2 data=1 sequence=false precision=fp16"),
     ],
 )
-def test_blocks_and_head_build_for_sm_90(fake_gpus, model, ranks, settings):  # noqa: F811
+def test_blocks_and_head_build_for_sm_90(fake_gpus, tmp_path, model, ranks, settings):  # noqa: F811
     overrides = f"{model} model.layers=2 model.vocab_size=50257 train.global_batch=16 "
-    overrides += layout(f"{settings} micro_batch=4 compile=true")
+    overrides += layout(f"{settings} micro_batch=4 compile=true") + f" run_dir={tmp_path}"
     kernels, breaks, later_graphs = fake_gpus(compile_two_steps, overrides.split(), ranks)
     print(f"\n{model} {settings}: {len(kernels)} kernels")
     assert (breaks, later_graphs) == ([], 0)

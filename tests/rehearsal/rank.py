@@ -4,12 +4,11 @@ import contextlib
 import io
 import os
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from megapos.train.run.resolve import resolve
-from megapos.train.settings.compose import compose
+from megapos.train.run.preparation import prepared
+from megapos.train.settings.compose import compose, stated_keys
 from megapos.train.settings.config import Config
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
@@ -27,21 +26,22 @@ class Rehearsal:
     output: str
 
 
-def join_fake_job(overrides, ranks, rank):
-    """Returns the config as it resolves on `ranks` H100s."""
+@contextlib.contextmanager
+def fake_job(overrides, ranks, rank):
+    """Joins `ranks` H100s, and yields the job as it is prepared for them."""
     from deepspeed.runtime.pipe.engine import PipelineEngine
 
     os.environ.update(RANK=str(rank), LOCAL_RANK="0", WORLD_SIZE=str(ranks))
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=ranks)
     new_group = dist.new_group
     dist.new_group = lambda *arguments, backend=None, **options: new_group(*arguments, **options)
-    config = resolve(compose(overrides), launched=ranks)
-
-    # A stage learns the shape of its input from values, which a fake message does not have.
-    slices = config.parallel.tensor if config.parallel.sequence else 1
-    shape = -(-config.train.micro_batch * config.model.context // slices), config.model.hidden
-    PipelineEngine._recv_tensor_meta = lambda *_: torch.empty(shape, device="cuda")
-    return config
+    with prepared(compose(overrides), stated_keys(overrides), launched=ranks) as job:
+        # A stage learns the shape of its input from values, which a fake message does not have.
+        config = job.config
+        slices = config.parallel.tensor if config.parallel.sequence else 1
+        shape = -(-config.train.micro_batch * config.model.context // slices), config.model.hidden
+        PipelineEngine._recv_tensor_meta = lambda *_: torch.empty(shape, device="cuda")
+        yield job
 
 
 def rehearse(overrides, ranks, rank, plant=None):
@@ -51,8 +51,7 @@ def rehearse(overrides, ranks, rank, plant=None):
 
     from tests.rehearsal.fake_cuda import FakeCuda
 
-    config, saved = join_fake_job(overrides, ranks, rank), {}
-    Path(config.run_dir).mkdir(exist_ok=True)
+    saved = {}
 
     def save_file(tensors, path, metadata):
         assert all(tensor.is_cpu for tensor in tensors.values())
@@ -71,8 +70,9 @@ def rehearse(overrides, ranks, rank, plant=None):
     torch.compile = lambda function, **_: function
     if plant:
         plant()
-    cuda = FakeCuda()
-    cuda.mark_steps_of(loop.Engine)
-    with cuda.fakes, cuda, contextlib.redirect_stdout(io.StringIO()) as output:
-        loop.train(torch.device("cuda", 0), config)
-    return Rehearsal(config, cuda.record, saved, output.getvalue())
+    with fake_job(overrides, ranks, rank) as job:
+        cuda = FakeCuda()
+        cuda.mark_steps_of(loop.Engine)
+        with cuda.fakes, cuda, contextlib.redirect_stdout(io.StringIO()) as output:
+            loop.train(torch.device("cuda", 0), job)
+    return Rehearsal(job.config, cuda.record, saved, output.getvalue())

@@ -91,7 +91,7 @@ def test_an_experiment_file_outside_the_package_needs_its_first_line(tmp_path, b
     (path := tmp_path / "experiment/mine.yaml").parent.mkdir()
     path.write_text(f"# @package _global_\n{body}")
     assert compose(["experiment=mine"], str(tmp_path)).train.steps == 7
-    path.write_text(f"---\n# @package _global_\n{body}")
+    path.write_text(body)
     with pytest.raises(ValueError, match="must start with the line"):
         compose(["experiment=mine"], str(tmp_path))
 

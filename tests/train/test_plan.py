@@ -98,6 +98,10 @@ def test_the_plan_fits_80_columns_and_its_choice_can_be_pasted(capsys, on_gpus):
     assert 16 * 69e9 / 1024 < memory(config) < 80 * GIB
 
 
-def test_it_says_when_nothing_fits():
-    with pytest.raises(SystemExit, match="no layout fits"):
-        cli.main(["plan", *LLAMA_70B.split(), "--gpus", "8"])
+@pytest.mark.parametrize(
+    ("gpus", "message"),
+    [("8", r"needs at least \S+ GiB of memory, and the 8 GPUs have 640"), ("12", "no layout fits")],
+)
+def test_it_says_when_nothing_fits(gpus, message):
+    with pytest.raises(SystemExit, match=message):
+        cli.main(["plan", *LLAMA_70B.split(), "--gpus", gpus])

@@ -77,6 +77,7 @@ def _adopt_source(config: Config, stated: Collection[str]) -> None:
     name = str(config.model.init_from)
     source = open_source(name)
     source.check_class(config.model._target_)
+    source.check_healthy()
     for key, default in asdict(Architecture()).items():
         value, theirs = getattr(config.model, key), getattr(source.architecture, key)
         chosen = value != default or (f"model.{key}" in stated and f"model.{key}" not in DERIVED)
