@@ -22,7 +22,7 @@ from megapos.data.indexed import write_index
 from . import peers
 from .harness import Result, Setup, compare, now, spawn, train
 
-WINDOW = 5  # steps to warm up, and then as many that are timed
+WINDOW = 3  # steps to warm up, and then as many that are timed
 # A long run, stopped early, so that `train.compile=auto` decides as it would for a real one.
 RUN = (
     f"train.steps=100000 train.stop_at={2 * WINDOW} train.log_every={WINDOW} data.val_samples=1 "
