@@ -24,14 +24,24 @@ def assert_as_planned(rehearsal, stage=0):
     assert planned.traffic == pytest.approx(rehearsal.record.steps[1].sent, rel=0.1)
 
 
-@pytest.mark.parametrize(
-    ("zero", "most_sent"), [(0, 7.01), (1, 5.3), (2, 3.5 * MICRO_BATCHES + 1.8), (3, 7.5 * MICRO_BATCHES)]
-)
-def test_bytes_sent_for_a_parameter_of_1b3(rehearse, zero, most_sent):
-    rehearsal = rehearse(f"{GPT_1B3} {EIGHT_DATA_RANKS} parallel.zero={zero} train.steps=2", 8)
-    step, parameters = rehearsal.record.steps[1], Footprints(rehearsal.config).parameter_count
+def two_steps_of_1b3(rehearse, settings):
+    """The second step has the optimizer's state. Returns the rehearsal and the number of parameters."""
+    rehearsal = rehearse(f"{GPT_1B3} {EIGHT_DATA_RANKS} {settings} train.steps=2", 8)
+    parameters = Footprints(rehearsal.config).parameter_count
     assert parameters == pytest.approx(1.3e9, rel=0.02)
+    return rehearsal, parameters
+
+
+@pytest.mark.parametrize(
+    ("zero", "most_sent", "most_held"),
+    [(0, 7.01, 18.5), (1, 5.3, 8), (2, 3.5 * MICRO_BATCHES + 1.8, 5), (3, 7.5 * MICRO_BATCHES, 3.3)],
+)
+def test_bytes_sent_and_held_for_a_parameter_of_1b3(rehearse, zero, most_sent, most_held):
+    """The context is short, so that activations take next to nothing."""
+    rehearsal, parameters = two_steps_of_1b3(rehearse, f"parallel.zero={zero} model.context=16")
+    step = rehearsal.record.steps[1]
     assert step.sent / parameters <= most_sent
+    assert rehearsal.record.peak / parameters <= most_held
     assert not step.host_waits
     gradients = [m for m in step.messages if m.dtype == torch.float32 and "reduce" in m.kind]
     assert sum(m.size for m in gradients) >= 4 * parameters
@@ -39,16 +49,8 @@ def test_bytes_sent_for_a_parameter_of_1b3(rehearse, zero, most_sent):
     assert_as_planned(rehearsal)
 
 
-def test_peak_bytes_for_a_parameter_of_1b3_without_activations(rehearse):
-    peaks = {}
-    for zero in (1, 2, 3):
-        rehearsal = rehearse(
-            f"{GPT_1B3} {EIGHT_DATA_RANKS} parallel.zero={zero} model.context=16 train.steps=2", 8
-        )
-        peaks[zero] = rehearsal.record.peak / Footprints(rehearsal.config).parameter_count
-    assert peaks[1] <= 8
-    assert peaks[2] <= 0.7 * peaks[1]
-    assert peaks[3] <= 3.3
+def test_the_planner_knows_the_activations_of_1b3(rehearse):
+    assert_as_planned(two_steps_of_1b3(rehearse, "parallel.zero=1")[0])
 
 
 @pytest.mark.parametrize(
@@ -91,7 +93,7 @@ def test_the_layout_that_the_planner_picks_steps_and_fits(rehearse, overrides, r
 def test_small_gradients_travel_together_under_sequence_parallelism(rehearse):
     record = rehearse(f"{SMALL} {layout('tensor=2 data=1 sequence=true')}", 2).record
     sums = [m for m in record.steps[2].messages if m.kind == "allreduce" and m.dtype == torch.float32]
-    of_vectors = 4 * 64 * (4 * (2 + 2 + 1 + 1) + 2)  # a block has two norms and two biases that are not split
+    of_vectors = 4 * 64 * (3 * (2 + 2 + 1 + 1) + 2)  # a block has two norms and two biases that are not split
     assert [m.size for m in sums].count(of_vectors) == 1
     assert min(m.size for m in sums) > 4 * 64, "a norm or a bias travels alone"
 

@@ -5,7 +5,7 @@ import pytest
 from tests.train.runs import EXPERIMENTS, layout, saved, train
 
 # Steps 1 and 2 lie between log lines. Step 3 logs, validates and saves.
-SMALL = "model.layers=4 model.hidden=64 model.heads=4 model.context=32 model.dropout=0.1 train.compile=false"
+SMALL = "model.layers=3 model.hidden=64 model.heads=4 model.context=32 model.dropout=0.1 train.compile=false"
 SMALL += " train.global_batch=8 train.micro_batch=2"
 
 

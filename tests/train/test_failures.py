@@ -179,8 +179,13 @@ def test_a_live_run_keeps_to_loopback_holds_its_folder_and_dies_with_its_parent(
     with live_run(tmp_path / "live", tiny) as job:
         sockets = [s for process in (job, *job.children(recursive=True)) for s in process.net_connections()]
         assert {socket.laddr.ip for socket in sockets} in ({"127.0.0.1"}, {"::1"})
+        family = job.children(recursive=True)
+        for process in family:  # they keep their sockets, and leave the cores to the other two runs
+            process.suspend()
         refused = command("train", *tiny, f"run_dir={tmp_path / 'live'}")
         assert (refused.returncode, refused.stderr.count("\n")) == (1, 1)
         assert "in use by a live run" in refused.stderr
         assert len(metrics(train(tmp_path / "beside", tiny, "parallel.tensor=2"))) == 4
+        for process in family:
+            process.resume()
         job.kill()

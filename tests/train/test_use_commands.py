@@ -260,11 +260,15 @@ def test_a_bert_that_had_no_tokenizer_takes_only_one_whose_mask_is_its_last_id(b
         open_source(copy).check_tokenizer(tokenizer)
 
 
-def test_a_checkpoint_that_diverged_with_finite_weights_is_not_exported(command, gpt_run, tmp_path):
+def test_a_diverged_checkpoint_with_finite_weights_is_not_exported_or_tuned(
+    command, gpt_run, corpus, tmp_path
+):
     copy = shutil.copytree(gpt_run / "checkpoints/step_4", tmp_path / "step_4")
     edit_manifest(copy, lambda manifest: manifest.update(val_loss=math.nan))
     with pytest.raises(SystemExit, match="is nan; use a checkpoint from before it diverged"):
         command("export", copy, tmp_path / "out")
+    with pytest.raises(ValueError, match="is nan; use a checkpoint from before it diverged"):
+        runs.train(tmp_path / "out", [f"model.init_from={copy}", f"data.train={corpus}"])
     assert not (tmp_path / "out").exists()
 
 
