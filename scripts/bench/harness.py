@@ -135,7 +135,7 @@ def compare(
 
     rate = statistics.median(rates)
     print(f"\n{title}" + (f" (matrix products reach {rate / 1e9:,.0f} GFLOP/s)" if flops else ""))
-    print(f"  {'':44}{'median ms':>11}{'range':>19}{'/ ours':>8}{'MB a rank':>11}{'of rate':>9}")
+    print(f"  {'':44}{'median ms':>11}{'range':>21}{'/ ours':>8}{'MB a rank':>11}{'of rate':>9}")
     ours_each = [result.seconds for result in next(iter(results.values()))]
     for name, runs in results.items():
         times = [result.seconds for result in runs]
@@ -144,4 +144,4 @@ def compare(
         memory = f"{statistics.median(result.memory for result in runs) / 1e6:,.0f}" if runs[0].memory else ""
         spread = f"{min(times) * 1e3:,.1f}-{max(times) * 1e3:,.1f}"
         share = f"{flops / median / rate:.0%}" if flops else ""
-        print(f"  {name:44}{median * 1e3:11,.1f}{spread:>19}{ratio:8.2f}{memory:>11}{share:>9}", flush=True)
+        print(f"  {name:44}{median * 1e3:11,.1f}{spread:>21}{ratio:8.2f}{memory:>11}{share:>9}", flush=True)
