@@ -15,7 +15,7 @@ def fake_gpus(tmp_path_factory):
     """Calls a function in a process that believes in H100s."""
     if torch.cuda.is_available():
         pytest.skip("there is a real GPU, on which the tests marked `gpu` run")
-    if not can_compile("cpu") and not os.environ.get("CI"):
+    if not can_compile("cpu") and not os.environ.get("REHEARSAL_REQUIRED"):
         pytest.skip("needs a C++ compiler")
     server = Server(tmp_path_factory.mktemp("guard"))
     yield server

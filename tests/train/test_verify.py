@@ -39,7 +39,7 @@ def drifted_replicas(device, config, folder, sums_copies):
     [("tensor=2 pipeline=2", True), ("tensor=2 data=3 zero=1 sequence=true", True), ("tensor=2", False)],
 )
 def test_replicas_stay_bit_equal_in_bf16_and_drift_is_seen(tmp_path, tiny, ranks, sums_copies):
-    config = resolve(compose([*tiny, *layout(f"{ranks} precision=bf16").split(), "train.steps=8"]))
+    config = resolve(compose([*tiny, *layout(f"{ranks} precision=bf16").split(), "train.steps=20"]))
     drifted = launch(
         drifted_replicas, (config, tmp_path, sums_copies), ranks=config.parallel.ranks, device="cpu"
     )

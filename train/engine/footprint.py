@@ -169,7 +169,8 @@ class _Stage:
     def _most_that_comes_and_goes(self, activations: float, micro_batch: float, block: float) -> float:
         """Activations shrink in a backward pass while gradients grow, so the peak is at one of its ends."""
         config, parts, model = self.config, self.parts, self.config.model
-        # Only if a forward pass follows a backward pass do all the activations meet a whole sum.
+        # A stage runs `in_flight` forward passes before its first backward pass. Only if there are more
+        # micro-batches than that does it hold earlier gradients together with all those activations.
         zero, accumulates = config.parallel.zero_stage, config.micro_batches > self.in_flight
         summed = self.all.gradients / (config.parallel.data if zero >= 2 else 1)
         earlier = summed if accumulates else 0
