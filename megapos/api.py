@@ -1,6 +1,9 @@
 """The public names, which `megapos` exports."""
 
+from megapos.data.batch import Batch
 from megapos.layers.architecture import Architecture
+from megapos.layers.attention import Attention, Sequences
+from megapos.layers.block import MLP
 from megapos.layers.cross_entropy import vocab_parallel_cross_entropy
 from megapos.layers.embedding import VocabParallelEmbedding
 from megapos.layers.head import VocabParallelHead
@@ -11,9 +14,11 @@ from megapos.layers.sinusoid import SinePositionalEmbedding, sinusoid_encoding
 from megapos.models.bert import BERT
 from megapos.models.generation import generate
 from megapos.models.gpt import GPT
+from megapos.models.loss import Loss, add_to_loss
 from megapos.models.pretrained import load_pretrained
 from megapos.optim.clipping import clip_grad_norm_
 from megapos.optim.decay import weight_decay_groups
+from megapos.optim.hidden import hidden_matrices
 from megapos.optim.muon import Muon
 from megapos.parallel.grid import Grid
 from megapos.parallel.shard import Shard, named_shards
@@ -23,19 +28,26 @@ from megapos.parallel.state import full_state_dict, load_full_state_dict
 __all__ = [
     "BERT",
     "GPT",
+    "MLP",
     "Architecture",
+    "Attention",
+    "Batch",
     "ColumnParallelLinear",
     "Grid",
+    "Loss",
     "Muon",
     "RowParallelLinear",
+    "Sequences",
     "Shard",
     "SinePositionalEmbedding",
     "VocabParallelEmbedding",
     "VocabParallelHead",
+    "add_to_loss",
     "clip_grad_norm_",
     "extended_attention_mask",
     "full_state_dict",
     "generate",
+    "hidden_matrices",
     "init_method_normal",
     "load_full_state_dict",
     "load_pretrained",

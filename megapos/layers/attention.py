@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
 from megapos.layers.architecture import Architecture
-from megapos.layers.init import InitMethod, init_method_normal
+from megapos.layers.init import InitMethod, init_method_normal, scaled_init_method_normal
 from megapos.layers.linear import ColumnParallelLinear, RowParallelLinear
+from megapos.layers.named_draws import draws_by_name
 from megapos.layers.norm import Norm
 from megapos.parallel.grid import Group, group_size
 
@@ -35,6 +36,21 @@ class Sequences:
     causal: bool
     mask: Tensor | BlockMask | None = None
     rotation: Tensor | None = None
+
+    def rotate(self, x: Tensor) -> Tensor:
+        """Give queries or keys, `[batch, length, heads, head_dim]`, any rotary positions."""
+        return x if self.rotation is None else _rotate(x, self.rotation)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, dropout: float = 0.0) -> Tensor:
+        """Scaled dot-product attention under the mask, on `[batch, heads, length, head_dim]`."""
+        mask, grouped = self.mask, q.shape[1] != k.shape[1]
+        if isinstance(mask, BlockMask):
+            attend: Any = flex_attention if torch.compiler.is_compiling() else _compiled(flex_attention)
+            return attend(q, k, v, block_mask=mask, enable_gqa=grouped)
+        causal = self.causal and mask is None
+        if q.is_cpu and q.dtype == torch.bfloat16 and k.shape[2] <= SHORT and not dropout:
+            return _attend_by_products(q, k, v, mask, causal)
+        return F.scaled_dot_product_attention(q, k, v, mask, dropout, causal, enable_gqa=grouped)
 
 
 class LayerCache:
@@ -97,57 +113,67 @@ def _attend_by_products(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, ca
     return (scores.softmax(-1) @ v).view(batch, heads, length, width)
 
 
-class Attention(nn.Module):
-    """Each rank attends with its own heads, between a fused column layer and a row layer."""
+def output_init(architecture: Architecture) -> InitMethod:
+    """For the projections that write to the residual stream."""
+    std = 0.0 if architecture.zero_init else architecture.init_std
+    return scaled_init_method_normal(std, architecture.layers)
 
-    def __init__(self, shape: Architecture, group: Group, sliced: bool, output_init: InitMethod) -> None:
+
+class Attention(nn.Module):
+    """Each rank attends with its own heads, between a fused column layer and a row layer.
+
+    It takes `[batch, length, hidden]` or the same tokens flat, and returns that shape. With
+    `sequence_parallel` they are this rank's slice of the flat tokens.
+    """
+
+    @draws_by_name
+    def __init__(
+        self, architecture: Architecture, group: Group = None, sequence_parallel: bool = False
+    ) -> None:
         super().__init__()
-        parts = tuple(heads * shape.head_dim for heads in (shape.heads, shape.kv_heads, shape.kv_heads))
+        parts = tuple(
+            heads * architecture.head_dim
+            for heads in (architecture.heads, architecture.kv_heads, architecture.kv_heads)
+        )
         self.widths = [part // group_size(group) for part in parts]
-        self.head_dim, self.dropout = shape.head_dim, shape.attention_dropout
+        self.head_dim, self.dropout = architecture.head_dim, architecture.attention_dropout
         self.qkv = ColumnParallelLinear(
-            shape.hidden,
+            architecture.hidden,
             sum(parts),
-            shape.bias,
+            architecture.bias,
             group=group,
-            init_method=init_method_normal(shape.init_std),
-            sequence_parallel=sliced,
+            init_method=init_method_normal(architecture.init_std),
+            sequence_parallel=sequence_parallel,
             parts=parts,
         )
         self.query_norm, self.key_norm = (
-            Norm(shape.head_dim, rms=True, eps=shape.norm_eps, bias=False, group=group)
-            if shape.qk_norm
+            Norm(architecture.head_dim, rms=True, eps=architecture.norm_eps, bias=False, group=group)
+            if architecture.qk_norm
             else nn.Identity()
             for _ in range(2)
         )
         self.output = RowParallelLinear(
-            parts[0], shape.hidden, shape.bias, group=group, init_method=output_init, sequence_parallel=sliced
+            parts[0],
+            architecture.hidden,
+            architecture.bias,
+            group=group,
+            init_method=output_init(architecture),
+            sequence_parallel=sequence_parallel,
         )
 
     def forward(self, x: Tensor, sequences: Sequences, cache: LayerCache | None = None) -> Tensor:
-        qkv = self.qkv(x)
+        qkv = self.qkv(x.flatten(0, -2))
         tokens = sequences.batch * sequences.length
         padding = len(qkv) - tokens
         q, k, v = (
             part.view(sequences.batch, sequences.length, -1, self.head_dim)
             for part in (qkv[:tokens] if padding else qkv).split(self.widths, -1)
         )
-        q, k = self.query_norm(q).to(v.dtype), self.key_norm(k).to(v.dtype)
-        if sequences.rotation is not None:
-            q, k = _rotate(q, sequences.rotation), _rotate(k, sequences.rotation)
+        q = sequences.rotate(self.query_norm(q).to(v.dtype))
+        k = sequences.rotate(self.key_norm(k).to(v.dtype))
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         if cache is not None:
             k, v = cache.extend(k, v)
-        mixed = self._attend(q, k, v, sequences).transpose(1, 2).reshape(tokens, -1)
-        return self.output(F.pad(mixed, (0, 0, 0, padding)) if padding else mixed)
-
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences) -> Tensor:
-        mask, grouped = sequences.mask, q.shape[1] != k.shape[1]
-        if isinstance(mask, BlockMask):
-            attend: Any = flex_attention if torch.compiler.is_compiling() else _compiled(flex_attention)
-            return attend(q, k, v, block_mask=mask, enable_gqa=grouped)
-        dropout = self.dropout if self.training else 0.0
-        causal = sequences.causal and mask is None
-        if q.is_cpu and q.dtype == torch.bfloat16 and k.shape[2] <= SHORT and not dropout:
-            return _attend_by_products(q, k, v, mask, causal)
-        return F.scaled_dot_product_attention(q, k, v, mask, dropout, causal, enable_gqa=grouped)
+        mixed = sequences.attend(q, k, v, self.dropout if self.training else 0.0)
+        mixed = mixed.transpose(1, 2).reshape(tokens, -1)
+        return self.output(F.pad(mixed, (0, 0, 0, padding)) if padding else mixed).view(x.shape)

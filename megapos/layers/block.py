@@ -9,13 +9,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megapos.layers.architecture import Architecture
-from megapos.layers.attention import Attention, LayerCache, Sequences
+from megapos.layers.attention import Attention, LayerCache, Sequences, output_init
 from megapos.layers.cross_entropy import at_least_fp32
-from megapos.layers.dropout import keyed_dropout
-from megapos.layers.init import InitMethod, init_method_normal, scaled_init_method_normal
+from megapos.layers.dropout import seeded_dropout
+from megapos.layers.init import init_method_normal
 from megapos.layers.linear import ColumnParallelLinear, RowParallelLinear
+from megapos.layers.named_draws import draws_by_name
 from megapos.layers.norm import Norm
+from megapos.layers.parts import Parts, build_part, run_part
 from megapos.parallel.grid import Group
+from megapos.parallel.shard import GroupModule
 
 
 def gelu_tanh(x: Tensor) -> Tensor:
@@ -43,59 +46,106 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def hidden_norm(shape: Architecture, group: Group = None) -> Norm:
+def hidden_norm(architecture: Architecture, group: Group = None) -> Norm:
     """The architecture's norm of the residual stream. `group` names the ranks that share its tokens out."""
-    return Norm(shape.hidden, rms=shape.norm == "rms", eps=shape.norm_eps, bias=shape.bias, group=group)
+    return Norm(
+        architecture.hidden,
+        rms=architecture.norm == "rms",
+        eps=architecture.norm_eps,
+        bias=architecture.bias,
+        group=group,
+    )
 
 
 class MLP(nn.Module):
     """A column layer, an activation and a row layer. SwiGLU's gate is the first half of `up`."""
 
-    def __init__(self, shape: Architecture, group: Group, sliced: bool, output_init: InitMethod) -> None:
+    @draws_by_name
+    def __init__(
+        self, architecture: Architecture, group: Group = None, sequence_parallel: bool = False
+    ) -> None:
         super().__init__()
-        parts = (shape.mlp_hidden,) * (2 if shape.activation == "swiglu" else 1)
-        self.activation = shape.activation
+        parts = (architecture.mlp_hidden,) * (2 if architecture.activation == "swiglu" else 1)
+        self.activation = architecture.activation
         self.up = ColumnParallelLinear(
-            shape.hidden,
+            architecture.hidden,
             sum(parts),
-            shape.bias,
+            architecture.bias,
             group=group,
-            init_method=init_method_normal(shape.init_std),
-            sequence_parallel=sliced,
+            init_method=init_method_normal(architecture.init_std),
+            sequence_parallel=sequence_parallel,
             parts=parts,
         )
         self.down = RowParallelLinear(
-            parts[0], shape.hidden, shape.bias, group=group, init_method=output_init, sequence_parallel=sliced
+            parts[0],
+            architecture.hidden,
+            architecture.bias,
+            group=group,
+            init_method=output_init(architecture),
+            sequence_parallel=sequence_parallel,
         )
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down(ACTIVATIONS[self.activation](self.up(x)))
 
 
-class Block(nn.Module):
-    """Attention and an MLP on a flat `[tokens, hidden]` stream: all tokens, or if `sliced` this rank's."""
+class Block(GroupModule):
+    """Attention and an MLP on a flat `[tokens, hidden]` stream, or with `sequence_parallel` on a slice of it.
 
-    def __init__(self, shape: Architecture, group: Group = None, sliced: bool = False) -> None:
-        super().__init__()
-        output_init = scaled_init_method_normal(0.0 if shape.zero_init else shape.init_std, shape.layers)
-        self.post_norm, self.dropout = shape.post_norm, shape.dropout
-        self.attention_norm = hidden_norm(shape, group if sliced else None)
-        self.attention = Attention(shape, group, sliced, output_init)
-        self.mlp_norm = hidden_norm(shape, group if sliced else None)
-        self.mlp = MLP(shape, group, sliced, output_init)
+    Args:
+        parts: the user's own classes for some of its modules.
+        layer: its index in the model.
+    """
+
+    def __init__(
+        self,
+        architecture: Architecture,
+        group: Group = None,
+        sequence_parallel: bool = False,
+        parts: Parts | None = None,
+        layer: int = 0,
+    ) -> None:
+        super().__init__(group if sequence_parallel else None)
+        self.post_norm, self.dropout = architecture.post_norm, architecture.dropout
+        self.own_parts = frozenset(parts or ())
+        stock: dict[str, Callable[[], nn.Module]] = {
+            "norm": partial(hidden_norm, architecture, self.group),
+            "attention": partial(Attention, architecture, group, sequence_parallel),
+            "mlp": partial(MLP, architecture, group, sequence_parallel),
+        }
+
+        def build(part: str, name: str) -> nn.Module:
+            if parts and part in parts:
+                return build_part(parts, part, f"blocks.{layer}.{name}", architecture, group, layer)
+            return stock[part]()
+
+        self.attention_norm = build("norm", "attention_norm")
+        self.attention = build("attention", "attention")
+        self.mlp_norm = build("norm", "mlp_norm")
+        self.mlp = build("mlp", "mlp")
 
     def forward(
         self,
         x: Tensor,
         sequences: Sequences,
-        keys: tuple[Tensor | None, Tensor | None] = (None, None),
+        dropout_seeds: tuple[Tensor | None, Tensor | None] = (None, None),
         cache: LayerCache | None = None,
     ) -> Tensor:
-        """`keys` holds the dropout keys of the two branches."""
-        attend = partial(self.attention, sequences=sequences, cache=cache)
-        x = self._residual(x, attend, self.attention_norm, keys[0])
-        return self._residual(x, self.mlp, self.mlp_norm, keys[1])
+        """`dropout_seeds` has a seed for each token, for each of the two branches."""
 
-    def _residual(self, x: Tensor, branch: Callable, norm: Norm, keys: Tensor | None) -> Tensor:
-        x = x + keyed_dropout(branch(x if self.post_norm else norm(x)), keys, self.dropout)
+        def called(part: str, module: Callable) -> Callable:
+            if part not in self.own_parts:
+                return module
+            return lambda stream: run_part(module, stream, sequences, self.group)
+
+        def attend(x: Tensor) -> Tensor:
+            return self.attention(x, sequences) if cache is None else self.attention(x, sequences, cache)
+
+        x = self._residual(
+            x, called("attention", attend), called("norm", self.attention_norm), dropout_seeds[0]
+        )
+        return self._residual(x, called("mlp", self.mlp), called("norm", self.mlp_norm), dropout_seeds[1])
+
+    def _residual(self, x: Tensor, branch: Callable, norm: Callable, dropout_seeds: Tensor | None) -> Tensor:
+        x = x + seeded_dropout(branch(x if self.post_norm else norm(x)), dropout_seeds, self.dropout)
         return norm(x) if self.post_norm else x

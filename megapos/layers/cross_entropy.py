@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from megapos.layers.checks import require_indices
-from megapos.parallel.collectives import all_gather, forbid_second_derivative
+from megapos.parallel.collectives import TO_REPLICATED, all_gather, forbid_second_derivative
 from megapos.parallel.grid import Group, group_rank, group_size
 from megapos.parallel.shard import shard_range
 
@@ -96,6 +96,8 @@ class _TokenLosses(torch.autograd.Function):
         losses, scale = loss.combine(peak, total, picked, summed)
         ctx.save_for_backward(exponentials, scale, column, owned)
         ctx.smoothing, ctx.vocab_size = loss.label_smoothing, loss.vocab_size
+        if group_size(loss.group) > 1:
+            ctx.gradient_flow = TO_REPLICATED
         return losses
 
     @staticmethod

@@ -1,11 +1,14 @@
 """Dropout that depends on what is dropped, not on who drops it.
 
-Whether a unit is dropped is a hash of its token's key and its column. A key comes from the seed, the
-sample, the position and the place in the model. So ranks and micro-batches agree without talking, and
+Whether a unit is dropped is a hash of its token's seed and its column. That comes from the run's seed,
+the sample, the position and the place in the model. So ranks and micro-batches agree without talking, and
 recomputing or resuming needs no generator state.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -34,7 +37,7 @@ def _int32(*key: object) -> int:
     return derive_seed(*key) % 2**32 - 2**31
 
 
-def token_keys(seed: int, first_sample: int, samples: int, length: int, device: torch.device) -> Tensor:
+def token_seeds(seed: int, first_sample: int, samples: int, length: int, device: torch.device) -> Tensor:
     """An int32 key for each token of consecutive samples, `[samples * length]`."""
     index = torch.arange(first_sample, first_sample + samples, device=device)
     sample = _scramble(_scramble(index.int() ^ _int32(seed)) ^ (index >> 32).int())
@@ -42,20 +45,51 @@ def token_keys(seed: int, first_sample: int, samples: int, length: int, device: 
     return _scramble(sample[:, None] + position).flatten()
 
 
-def keys_at(keys: Tensor | None, places: Iterable[int]) -> dict[int, Tensor | None]:
-    """Fresh keys for each numbered place in the model. They are hashed together, to save kernels."""
-    if keys is None:
+def seeds_at(seeds: Tensor | None, places: Iterable[int]) -> dict[int, Tensor | None]:
+    """Fresh seeds for each numbered place in the model. They are hashed together, to save kernels."""
+    if seeds is None:
         return dict.fromkeys(places)
-    marked = {place: keys ^ _int32(place) for place in places}
+    marked = {place: seeds ^ _int32(place) for place in places}
     return dict(zip(marked, _scramble(torch.stack(list(marked.values()))).unbind(), strict=True))
 
 
-def keyed_dropout(x: Tensor, keys: Tensor | None, rate: float) -> Tensor:
-    """Drop units of `[tokens, width]`, given a key for each token. With no keys it does nothing."""
-    if keys is None:
+def seeded_dropout(x: Tensor, seeds: Tensor | None, rate: float) -> Tensor:
+    """Drop units of `[tokens, width]`, given a seed for each token. With no seeds it does nothing."""
+    if seeds is None:
         return x
     columns = _scramble(torch.arange(1, x.shape[-1] + 1, dtype=torch.int32, device=x.device))
     # Both halves are well mixed already, and only the high bits decide, so a short hash will do.
-    bits = _times(keys[:, None] ^ columns, _MULTIPLIERS[0])
+    bits = _times(seeds[:, None] ^ columns, _MULTIPLIERS[0])
     bits = _times(bits.bitwise_xor_(bits >> 15), _MULTIPLIERS[1])
     return x.where(bits >= int(rate * 2**32) - 2**31, 0) * (1 / (1 - rate))
+
+
+@dataclass
+class _Samples:
+    seed: int
+    first: int
+    passes: int = 0
+
+
+_samples: ContextVar[_Samples | None] = ContextVar("samples", default=None)
+
+
+@contextmanager
+def numbered_samples(seed: int, first_sample: int) -> Iterator[None]:
+    """Tell the models that run inside this block which samples of a run they see.
+
+    A trainer uses it, so that dropout is the same on every layout, whatever code calls the model.
+    """
+    token = _samples.set(_Samples(seed, first_sample))
+    try:
+        yield
+    finally:
+        _samples.reset(token)
+
+
+def next_pass() -> tuple[int, int] | None:
+    """The seed and the first sample from `numbered_samples`. A second pass over them gets another seed."""
+    if (samples := _samples.get()) is None:
+        return None
+    samples.passes += 1
+    return samples.seed if samples.passes == 1 else derive_seed(samples.seed, samples.passes), samples.first

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from megapos.layers.accumulation import CACHED, add_product, add_to, sum_finder
 from megapos.layers.cross_entropy import CrossEntropy, at_least_fp32, exponentiate_
-from megapos.parallel.collectives import forbid_second_derivative
+from megapos.parallel.collectives import TO_REPLICATED, forbid_second_derivative
 from megapos.parallel.grid import group_size
 
 # Logits in a chunk. Each chunk costs a pass over the weight's gradient, and a GPU needs large products.
@@ -207,6 +207,8 @@ class _FusedLoss(torch.autograd.Function):
         ctx.save_for_backward(*inputs)
         ctx.loss, ctx.compiled, ctx.needs = loss, compiled, ctx.needs_input_grad[3:6]
         ctx.find_sum = sum_finder(inputs[1])
+        if group_size(loss.group) > 1:
+            ctx.gradient_flow = TO_REPLICATED
         ctx.dtypes = [getattr(tensor, "dtype", None) for tensor in inputs]
         ahead = training and loss.reduction != "none"
         with _without_autocast(inputs[0].device):

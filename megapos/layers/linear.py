@@ -47,6 +47,8 @@ class _Linear(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.group, ctx.sliced, ctx.find_sum = group, sliced, sum_finder(weight)
+        if group_size(group) > 1:
+            ctx.gradient_flow = collectives.NEVER_REPLICATED if sliced else collectives.FROM_REPLICATED
         whole = collectives.all_gather(x, group, -2) if sliced else x
         y = F.linear(whole, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
         return y.detach()  # autograd forbids changing a view made here in place

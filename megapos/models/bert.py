@@ -8,23 +8,26 @@ from megapos.layers.architecture import Architecture
 from megapos.layers.block import ACTIVATIONS, hidden_norm
 from megapos.layers.init import init_method_normal
 from megapos.layers.linear import ColumnParallelLinear
+from megapos.layers.named_draws import draws_by_name
 from megapos.models.transformer import Transformer
 
 
-def _dense(shape: Architecture, outputs: int) -> ColumnParallelLinear:
+def _dense(architecture: Architecture, outputs: int) -> ColumnParallelLinear:
     """A replicated layer. These few see too few tokens to repay a collective."""
-    init = init_method_normal(shape.init_std)
-    return ColumnParallelLinear(shape.hidden, outputs * shape.hidden, shape.bias, init_method=init)
+    init = init_method_normal(architecture.init_std)
+    return ColumnParallelLinear(
+        architecture.hidden, outputs * architecture.hidden, architecture.bias, init_method=init
+    )
 
 
 class Transform(nn.Module):
     """The layer between BERT's encoder and its masked-LM head."""
 
-    def __init__(self, shape: Architecture) -> None:
+    def __init__(self, architecture: Architecture) -> None:
         super().__init__()
-        self.activation = shape.activation
-        self.dense = _dense(shape, 2 if shape.activation == "swiglu" else 1)
-        self.norm = hidden_norm(shape)
+        self.activation = architecture.activation
+        self.dense = _dense(architecture, 2 if architecture.activation == "swiglu" else 1)
+        self.norm = hidden_norm(architecture)
 
     def forward(self, hidden: Tensor) -> Tensor:
         return self.norm(ACTIVATIONS[self.activation](self.dense(hidden)).to(hidden.dtype))
@@ -40,8 +43,9 @@ class BERT(Transformer):
     """
 
     kind = "bert"
-    last_stage_only = (*Transformer.last_stage_only, "transform", "pooler")
+    output_modules = (*Transformer.output_modules, "transform", "pooler")
 
+    @draws_by_name
     def __init__(self, architecture: Architecture, **options: Any) -> None:
         super().__init__(architecture, **options)
         self.transform = Transform(self.architecture)
@@ -49,6 +53,12 @@ class BERT(Transformer):
 
     def predict(self, hidden: Tensor, target: Tensor | None = None, reduction: str = "mean") -> Tensor:
         return super().predict(self.transform(hidden), target, reduction)
+
+    def untrained_parameters(self) -> list[nn.Parameter]:
+        """The masked-LM loss does not reach the pooler. A subclass's own may."""
+        methods = "loss", "run_stage", "forward", "predict", "hidden_states"
+        is_stock = all(getattr(type(self), name) is getattr(BERT, name) for name in methods)
+        return list(self.pooler.parameters()) if is_stock else []
 
     def pool(self, hidden: Tensor) -> Tensor:
         """The pooled output, `[batch, hidden]`, of the first position of `hidden_states`."""

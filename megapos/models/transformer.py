@@ -4,22 +4,25 @@ from contextlib import nullcontext
 from typing import Any, ClassVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask
 from torch.utils.checkpoint import checkpoint
 
-from megapos.data.batch import Batch
+from megapos.data.batch import IGNORE, Batch
 from megapos.layers.architecture import Architecture
 from megapos.layers.attention import LayerCache, Sequences, document_block_mask, rotation_factors
 from megapos.layers.block import Block, hidden_norm
-from megapos.layers.dropout import keyed_dropout, keys_at, token_keys
+from megapos.layers.dropout import next_pass, seeded_dropout, seeds_at, token_seeds
 from megapos.layers.embedding import VocabParallelEmbedding
 from megapos.layers.head import VocabParallelHead
 from megapos.layers.init import init_method_normal, seeded
 from megapos.layers.masks import extended_attention_mask, position_ids
+from megapos.layers.named_draws import draws_by_name
+from megapos.layers.parts import PART_NAMES, Parts, all_tokens, build_part, own_tokens
 from megapos.layers.sinusoid import SinePositionalEmbedding
-from megapos.parallel.collectives import from_first_rank, gather_from_group, split_over_group
+from megapos.models.contract import loss_from_logits
+from megapos.models.loss import Loss, collecting
+from megapos.parallel.collectives import from_first_rank
 from megapos.parallel.grid import Group, group_rank, group_size
 from megapos.parallel.shard import GroupModule
 
@@ -27,27 +30,34 @@ from megapos.parallel.shard import GroupModule
 class Embeddings(nn.Module):
     """The sum of the token, position and token-type embeddings. Only the tokens' table is sharded."""
 
-    def __init__(self, shape: Architecture, group: Group) -> None:
+    def __init__(self, architecture: Architecture, group: Group) -> None:
         super().__init__()
-        init = init_method_normal(shape.init_std)
+        init = init_method_normal(architecture.init_std)
         self.tokens = VocabParallelEmbedding(
-            shape.vocab_size, shape.hidden, group=group, init_method=init_method_normal(shape.embedding_std)
+            architecture.vocab_size,
+            architecture.hidden,
+            group=group,
+            init_method=init_method_normal(architecture.embedding_std),
         )
         self.positions: nn.Module | None = None
-        if shape.position == "learned":
-            self.positions = VocabParallelEmbedding(shape.max_positions, shape.hidden, init_method=init)
-        elif shape.position == "sinusoid":
+        if architecture.position == "learned":
+            self.positions = VocabParallelEmbedding(
+                architecture.max_positions, architecture.hidden, init_method=init
+            )
+        elif architecture.position == "sinusoid":
             self.positions = SinePositionalEmbedding(
-                shape.max_positions,
-                shape.hidden,
+                architecture.max_positions,
+                architecture.hidden,
                 group=group,
-                base=shape.position_base,
-                amplitude=shape.sinusoid_amplitude,
+                base=architecture.position_base,
+                amplitude=architecture.sinusoid_amplitude,
             )
         self.types = None
-        if shape.token_types:
-            self.types = VocabParallelEmbedding(shape.token_types, shape.hidden, init_method=init)
-        self.norm = hidden_norm(shape) if shape.post_norm else nn.Identity()
+        if architecture.token_types:
+            self.types = VocabParallelEmbedding(
+                architecture.token_types, architecture.hidden, init_method=init
+            )
+        self.norm = hidden_norm(architecture) if architecture.post_norm else nn.Identity()
 
     def forward(self, input_ids: Tensor, positions: Tensor, token_type_ids: Tensor | None) -> Tensor:
         x = self.tokens(input_ids)
@@ -65,12 +75,15 @@ class Transformer(GroupModule):
 
     Args:
         sequence_parallel: between the linear layers, keep only a slice of the tokens on each rank.
-        recompute: keep only each block's input, and run the block again in the backward pass.
+        recompute: keep only each block's input, and run the block again in the backward pass. This is
+            activation checkpointing.
+        parts: your own classes for `attention`, `mlp` or `norm`; see `megapos.layers.parts`.
     """
 
     kind: ClassVar[str]
-    last_stage_only: ClassVar[tuple[str, ...]] = ("norm", "head")
+    output_modules: ClassVar[tuple[str, ...]] = ("norm", "head")
 
+    @draws_by_name
     def __init__(
         self,
         architecture: Architecture,
@@ -78,33 +91,48 @@ class Transformer(GroupModule):
         group: Group = None,
         sequence_parallel: bool = False,
         recompute: bool = False,
+        parts: Parts | None = None,
     ) -> None:
         super().__init__(group)
         if architecture.kind != self.kind:
             raise ValueError(f"{type(self).__name__} needs kind={self.kind!r}, not {architecture.kind!r}")
-        shape = self.architecture = architecture.completed()
-        shape.check_tensor_size(group_size(group))
+        if unknown := set(parts or ()).difference(PART_NAMES):
+            raise ValueError(f"there is no part {unknown.pop()!r}; the parts are {', '.join(PART_NAMES)}")
+        architecture = self.architecture = architecture.completed()
+        architecture.check_tensor_size(group_size(group))
         self.sequence_group = group if sequence_parallel else None
-        self.recompute = recompute
+        self.recompute, self.own_parts = recompute, frozenset(parts or ())
         self.is_first_stage = self.is_last_stage = True
 
-        self.embeddings = Embeddings(shape, group)
+        self.embeddings = Embeddings(architecture, group)
         self.rotary = None
-        if shape.position == "rotary":
+        if architecture.position == "rotary":
             self.rotary = SinePositionalEmbedding(
-                shape.max_positions, shape.head_dim, group=group, base=shape.position_base
+                architecture.max_positions,
+                architecture.head_dim,
+                group=group,
+                base=architecture.position_base,
             )
         self.blocks = nn.ModuleDict(
-            {str(i): Block(shape, group, sequence_parallel) for i in range(shape.layers)}
+            {
+                str(i): Block(architecture, group, sequence_parallel, parts, i)
+                for i in range(architecture.layers)
+            }
         )
-        self.norm = nn.Identity() if shape.post_norm else hidden_norm(shape, self.sequence_group)
+        self.norm: nn.Module
+        if architecture.post_norm:
+            self.norm = nn.Identity()
+        elif parts and "norm" in parts:
+            self.norm = build_part(parts, "norm", "norm", architecture, group, architecture.layers)
+        else:
+            self.norm = hidden_norm(architecture, self.sequence_group)
         self.head = VocabParallelHead(
-            shape.vocab_size,
-            shape.hidden,
-            bias=shape.bias and self.kind == "bert",
+            architecture.vocab_size,
+            architecture.hidden,
+            bias=architecture.bias and self.kind == "bert",
             group=group,
-            tied_to=self.embeddings.tokens if shape.tied else None,
-            init_method=init_method_normal(0.0 if shape.zero_init else shape.init_std),
+            tied_to=self.embeddings.tokens if architecture.tied else None,
+            init_method=init_method_normal(0.0 if architecture.zero_init else architecture.init_std),
         )
 
     def forward(
@@ -125,21 +153,35 @@ class Transformer(GroupModule):
         """The logits of hidden states, or their loss."""
         return self.head(hidden, target, reduction=reduction)
 
-    def batch_loss(self, batch: Batch, seed: int = 0, stream: Tensor | None = None) -> Tensor:
-        """The loss summed over a batch's targets. A stage before the last returns the next one's `stream`."""
-        hidden = self.hidden_states(
-            batch.tokens,
-            document_ids=batch.document_ids,
-            seed=seed,
-            first_sample=batch.first_sample,
-            stream=stream,
-        )
+    def loss(self, batch: Batch) -> Loss:
+        """The cross entropy of a batch's targets, with what modules gave to `add_to_loss`.
+
+        The head computes it without ever holding the full logits. A `forward` that is overridden or has
+        hooks is called instead, for its logits.
+        """
+        with collecting() as additions:
+            loss = loss_from_logits(self, batch) if self.has_own_forward else self.run_stage(batch, None)
+        assert isinstance(loss, Loss), "only the whole model has a loss"
+        return additions.added_to(loss)
+
+    @property
+    def has_own_forward(self) -> bool:
+        is_overridden = getattr(self.forward, "__func__", None) is not Transformer.forward
+        return is_overridden or bool(self._forward_hooks or self._forward_pre_hooks)
+
+    def run_stage(self, batch: Batch, stream: Tensor | None) -> Tensor | Loss:
+        """A pipeline stage's part of `loss`, or with no pipeline all of it.
+
+        A stage before the last returns the next one's `stream`.
+        """
+        given: dict[str, Any] = {"document_ids": batch.document_ids, "stream": stream}
+        hidden = self.hidden_states(batch.tokens, **{k: v for k, v in given.items() if v is not None})
         if not self.is_last_stage:
             return hidden
         hidden, target = hidden.flatten(0, 1), batch.targets.flatten()
         if batch.selected is not None:
             hidden, target = hidden.index_select(0, batch.selected), target[batch.selected]
-        return self.predict(hidden, target, "sum")
+        return Loss(self.predict(hidden, target, "sum"), (target != IGNORE).sum())
 
     def hidden_states(
         self,
@@ -160,16 +202,18 @@ class Transformer(GroupModule):
             document_ids: attention and positions restart where this changes.
             cache: from `new_cache()`. It is extended, so the next call needs only the new tokens.
             seed, first_sample: dropout depends on the seed and on the number of each sample alone. Without
-                a seed, one is drawn from torch's generator on the group's first rank.
+                a seed they are the trainer's, or else one is drawn on the group's first rank.
             stream: the previous pipeline stage's output.
         """
-        shape, cached = self.architecture, cache[0].length if cache else 0
+        architecture, cached = self.architecture, cache[0].length if cache else 0
         if input_ids.dim() != 2 or not input_ids.numel():
             raise ValueError(f"input_ids must be [batch, length], but has shape {tuple(input_ids.shape)}")
         batch, length = input_ids.shape
         if attention_mask is None and document_ids is None:
-            if cached + length > shape.max_positions:
-                raise ValueError(f"{cached + length} tokens are beyond the {shape.max_positions} positions")
+            if cached + length > architecture.max_positions:
+                raise ValueError(
+                    f"{cached + length} tokens are beyond the {architecture.max_positions} positions"
+                )
             positions = torch.arange(cached, cached + length, device=input_ids.device).unsqueeze(0)
         else:
             positions = position_ids(input_ids, mask=attention_mask, document_ids=document_ids, offset=cached)
@@ -181,37 +225,38 @@ class Transformer(GroupModule):
             rotation=None if self.rotary is None else rotation_factors(self.rotary(positions)),
         )
 
-        keys = None
-        if self.training and (shape.dropout or shape.attention_dropout) and seed is None:
-            seed = int(from_first_rank(torch.randint(2**62, (), device="cpu"), self.group))
-        if self.training and shape.dropout and seed is not None:
-            keys = self._own_tokens(token_keys(seed, first_sample, batch, length, input_ids.device))
+        if self.training and (architecture.dropout or architecture.attention_dropout) and seed is None:
+            seed, first_sample = next_pass() or (self._random_seed(), first_sample)
+        seeds = None
+        if self.training and architecture.dropout and seed is not None:
+            seeds = token_seeds(seed, first_sample, batch, length, input_ids.device)
+            seeds = own_tokens(seeds, self.sequence_group)
         # Dropout's places are the embeddings, as -1, and the two branches of each block.
-        placed = keys_at(keys, [-1, *(2 * int(name) + branch for name in self.blocks for branch in (0, 1))])
+        placed = seeds_at(seeds, [-1, *(2 * int(name) + branch for name in self.blocks for branch in (0, 1))])
 
         if stream is None:
-            stream = self._own_tokens(self.embeddings(input_ids, positions, token_type_ids).flatten(0, 1))
-            stream = keyed_dropout(stream, placed[-1], shape.dropout)
+            embedded = self.embeddings(input_ids, positions, token_type_ids).flatten(0, 1)
+            stream = seeded_dropout(
+                own_tokens(embedded, self.sequence_group), placed[-1], architecture.dropout
+            )
         for name, block in self.blocks.items():
             index = int(name)
             arguments = stream, sequences, (placed[2 * index], placed[2 * index + 1])
             # The attention kernel draws from the device's generator, which must differ between ranks.
             draw = input_ids.device, seed, first_sample, index, group_rank(self.group)
-            with seeded(*draw) if self.training and shape.attention_dropout else nullcontext():
+            with seeded(*draw) if self.training and architecture.attention_dropout else nullcontext():
                 if self.recompute and cache is None and torch.is_grad_enabled():
                     stream = checkpoint(block, *arguments, use_reentrant=False)
                 else:
                     stream = block(*arguments, cache[index] if cache else None)
         if not self.is_last_stage:
             return stream
-        stream = gather_from_group(self.norm(stream), self.sequence_group, 0)
-        return stream[: batch * length].view(batch, length, -1)
+        if "norm" in self.own_parts:
+            return self.norm(all_tokens(stream, sequences, self.sequence_group))
+        return all_tokens(self.norm(stream), sequences, self.sequence_group)
 
-    def _own_tokens(self, flat: Tensor) -> Tensor:
-        """Under sequence parallelism, this rank's equal share of the rows."""
-        if padding := -len(flat) % group_size(self.sequence_group):
-            flat = F.pad(flat, (0, 0) * (flat.dim() - 1) + (0, padding))
-        return split_over_group(flat, self.sequence_group, 0)
+    def _random_seed(self) -> int:
+        return int(from_first_rank(torch.randint(2**62, (), device="cpu"), self.group))
 
     def _mask(
         self, input_ids: Tensor, padding: Tensor | None, document_ids: Tensor | None, cached: int
@@ -233,11 +278,18 @@ class Transformer(GroupModule):
         return input_ids.is_cuda and not dropout and self.architecture.head_dim >= 16
 
     def new_cache(self) -> list[LayerCache]:
+        if self.own_parts:
+            raise ValueError("a model with parts of your own has no cache, since a part may mix tokens")
         return [LayerCache() for _ in range(self.architecture.layers)]
 
     def keep_stage(self, layers: range, first: bool, last: bool) -> None:
-        """Drop whatever belongs to another pipeline stage. What stays keeps its name."""
+        """Drop whatever belongs to another pipeline stage. What a subclass has added stays on every stage."""
+        if self.has_own_forward:
+            raise ValueError(
+                f"a pipeline cannot call the forward of {type(self).__name__}, or its hooks; "
+                "use parallel.pipeline=1"
+            )
         self.is_first_stage, self.is_last_stage = first, last
         self.blocks = nn.ModuleDict({str(index): self.blocks[str(index)] for index in layers})
-        for name in (() if first else ("embeddings",)) + (() if last else self.last_stage_only):
+        for name in (() if first else ("embeddings",)) + (() if last else self.output_modules):
             delattr(self, name)

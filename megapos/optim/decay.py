@@ -1,11 +1,11 @@
 """Which parameters weight decay applies to."""
 
 from collections.abc import Iterable
-from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import nn
 
+from megapos.optim.patterns import matching_parameters
 from megapos.parallel.shard import parameter_shards
 
 
@@ -39,14 +39,7 @@ def weight_decay_groups(
     spared = {id(p) for owner in module.modules() if _is_norm(owner) for p in owner.parameters()}
     shards = parameter_shards(module)
     spared.update(id(p) for name, p in named.items() if not _is_matrix(name, shards[p].shape))
-    for pattern in [exclude] if isinstance(exclude, str) else exclude:
-        matches = [id(parameter) for name, parameter in named.items() if fnmatchcase(name, pattern)]
-        if not matches:
-            raise ValueError(
-                f"the weight-decay pattern {pattern!r} matches no parameter; it must match a whole name, "
-                f"such as {next(iter(named), 'weight')!r}, with * for any part"
-            )
-        spared.update(matches)
+    spared.update(id(parameter) for parameter in matching_parameters(module, exclude, "weight-decay"))
 
     trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
     if not trainable:

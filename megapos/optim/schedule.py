@@ -5,7 +5,7 @@ import math
 SCHEDULES = ("cosine", "linear", "constant")
 
 
-def rate_factor(
+def learning_rate_factor(
     step: int, steps: int, *, warmup: int, schedule: str, decay_share: float, floor: float
 ) -> float:
     """The share of the peak rate that applies at `step`, counted from 1.
@@ -13,7 +13,8 @@ def rate_factor(
     It rises linearly to 1 at step `warmup`. Over the last `decay_share` of the steps after that, it falls
     along `schedule` towards `floor`, which it would reach one step after the last, so that no step is idle.
 
-    >>> [rate_factor(step, 6, warmup=2, schedule="linear", decay_share=1, floor=0) for step in range(1, 7)]
+    >>> linear = {"warmup": 2, "schedule": "linear", "decay_share": 1, "floor": 0}
+    >>> [learning_rate_factor(step, 6, **linear) for step in range(1, 7)]
     [0.5, 1.0, 1.0, 0.75, 0.5, 0.25]
     """
     if step <= warmup:

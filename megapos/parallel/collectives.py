@@ -11,6 +11,10 @@ A tensor is *replicated* (equal on every rank), *partial* (the true value is the
     reduce_over_group        reduce-scatter            all-gather
 
 With one rank each of them returns its input.
+
+An autograd function that works across ranks sets `ctx.gradient_flow` to two flags: whether the gradient that
+it is given differs between the ranks, and whether the one that it passes on does. From these a trainer finds
+the replicated parameters whose gradients must be summed.
 """
 
 from collections.abc import Callable
@@ -27,6 +31,10 @@ _ops = torch.ops._c10d_functional
 
 Pending = Callable[[], Tensor]
 """A collective in flight. Calling it waits for the result."""
+
+Flow = tuple[bool, bool]
+# The values of `gradient_flow`, named for what the forward pass does.
+FROM_REPLICATED, TO_REPLICATED, NEVER_REPLICATED = (True, False), (False, True), (True, True)
 
 
 def start_all_reduce(tensor: Tensor, group: Group) -> Pending:
@@ -102,40 +110,47 @@ class _Mirrored(torch.autograd.Function):
     """One collective in the forward pass and another in the backward pass."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, group: Group, forward: Callable, backward: Callable) -> Tensor:
+    def forward(
+        ctx: Any, tensor: Tensor, group: Group, forward: Callable, backward: Callable, flow: Flow
+    ) -> Tensor:
         ctx.group, ctx.mirror = group, backward
+        ctx.gradient_flow = flow
         return forward(tensor, group).detach()  # autograd forbids changing a view made here in place
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None, None]:
         forbid_second_derivative()
-        return ctx.mirror(grad, ctx.group), None, None, None
+        return ctx.mirror(grad, ctx.group), None, None, None, None
 
 
-def _mirrored(tensor: Tensor, group: Group, forward: Callable, backward: Callable) -> Tensor:
-    return tensor if group_size(group) == 1 else _Mirrored.apply(tensor, group, forward, backward)
+def _mirrored(tensor: Tensor, group: Group, forward: Callable, backward: Callable, flow: Flow) -> Tensor:
+    return tensor if group_size(group) == 1 else _Mirrored.apply(tensor, group, forward, backward, flow)
 
 
 def copy_to_group(tensor: Tensor, group: Group) -> Tensor:
     """Mark a replicated tensor that each rank is about to use in a different way."""
-    return _mirrored(tensor, group, _unchanged, all_reduce)
+    return _mirrored(tensor, group, _unchanged, all_reduce, FROM_REPLICATED)
 
 
 def reduce_from_group(tensor: Tensor, group: Group) -> Tensor:
     """Partial to replicated."""
-    return _mirrored(tensor, group, all_reduce, _unchanged)
+    return _mirrored(tensor, group, all_reduce, _unchanged, TO_REPLICATED)
 
 
 def split_over_group(tensor: Tensor, group: Group, dim: int) -> Tensor:
     """Replicated to split."""
-    return _mirrored(tensor, group, partial(_own_slice, dim=dim), partial(all_gather, dim=dim))
+    return _mirrored(
+        tensor, group, partial(_own_slice, dim=dim), partial(all_gather, dim=dim), FROM_REPLICATED
+    )
 
 
 def gather_from_group(tensor: Tensor, group: Group, dim: int) -> Tensor:
     """Split to replicated."""
-    return _mirrored(tensor, group, partial(all_gather, dim=dim), partial(_own_slice, dim=dim))
+    return _mirrored(tensor, group, partial(all_gather, dim=dim), partial(_own_slice, dim=dim), TO_REPLICATED)
 
 
 def reduce_over_group(tensor: Tensor, group: Group, dim: int) -> Tensor:
     """Partial to split."""
-    return _mirrored(tensor, group, partial(reduce_scatter, dim=dim), partial(all_gather, dim=dim))
+    return _mirrored(
+        tensor, group, partial(reduce_scatter, dim=dim), partial(all_gather, dim=dim), NEVER_REPLICATED
+    )

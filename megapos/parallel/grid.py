@@ -28,24 +28,35 @@ class Grid:
         tensor: the ranks that hold the shards of the same layers.
         data: the ranks that hold the same shards and see different samples.
         stage: the ranks of one pipeline stage, data-major.
-        ends: this rank and its twin at the other end of the pipeline; None on any other rank.
+        ends: this rank and its counterpart at the other end of the pipeline; None on any other rank.
     """
 
     def __init__(self, tensor: int = 1, pipeline: int = 1, *, timeout: timedelta | None = None) -> None:
         world = dist.get_world_size()
         if min(tensor, pipeline) < 1 or world % (tensor * pipeline):
             raise ValueError(f"tensor={tensor} x pipeline={pipeline} does not divide the {world} ranks")
-        ranks = torch.arange(world, device="cpu").view(pipeline, -1, tensor)
-
-        def own_row(rows: Tensor) -> dist.ProcessGroup:
-            return dist.new_subgroups_by_enumeration(rows.tolist(), timeout=timeout)[0]
+        self._ranks = ranks = torch.arange(world, device="cpu").view(pipeline, -1, tensor)
+        self._timeout = timeout
+        self._across_stages: dict[tuple[int, ...], Group] = {}
 
         self.stage_count = pipeline
         self.stage_index = dist.get_rank() // ranks[0].numel()
-        self.tensor = own_row(ranks.flatten(0, 1))
-        self.data = own_row(ranks.transpose(1, 2).flatten(0, 1))
-        self.stage = own_row(ranks.flatten(1))
-        self.ends: Group = own_row(ranks[[0, -1]].flatten(1).T) if pipeline > 1 else None
+        self.tensor = self._own_row(ranks.flatten(0, 1))
+        self.data = self._own_row(ranks.transpose(1, 2).flatten(0, 1))
+        self.stage = self._own_row(ranks.flatten(1))
+        self.ends = self.across_stages((0, pipeline - 1)) if pipeline > 1 else None
+
+    def _own_row(self, rows: Tensor) -> dist.ProcessGroup:
+        return dist.new_subgroups_by_enumeration(rows.tolist(), timeout=self._timeout)[0]
+
+    def across_stages(self, stages: tuple[int, ...]) -> Group:
+        """This rank and those in its place in the other `stages`; None on a rank of any other stage.
+
+        The first call for these stages makes the group, so every rank must make that call.
+        """
+        if stages not in self._across_stages:
+            self._across_stages[stages] = self._own_row(self._ranks[list(stages)].flatten(1).T)
+        return self._across_stages[stages]
 
     # DeepSpeed must not find `get_sequence_parallel_*` here: it assumes Ulysses and doubles the gradients.
     def get_model_parallel_group(self) -> dist.ProcessGroup:

@@ -9,7 +9,8 @@ from functools import partial
 import torch
 import torch.distributed as dist
 from megapos.train.launch.agent import launch
-from megapos.train.run.resolve import open_data, resolve
+from megapos.train.run.opening import open_data
+from megapos.train.run.resolve import resolve
 from megapos.train.settings import hardware
 from megapos.train.settings.compose import compose
 from megapos.train.settings.config import Config

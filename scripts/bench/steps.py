@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from megapos.train import cli
 from megapos.train.launch.forks import tuned_allocator
-from megapos.train.run.resolve import open_data, resolve
+from megapos.train.run.opening import open_data
+from megapos.train.run.resolve import resolve
 from megapos.train.settings import costs, hardware
 from megapos.train.settings.compose import compose
 

@@ -25,6 +25,10 @@ from .plain_gpt import PlainGPT
 Pair = tuple[str, Callable[[], Any], Callable[[], Any]]
 
 
+def _summed_loss(model: megapos.GPT) -> Callable[[Batch], torch.Tensor]:
+    return lambda batch: model.loss(batch).total
+
+
 def _trained(setup: Setup, function: Callable, *inputs: Any) -> Callable[[], Tensor]:
     def run() -> Tensor:
         with torch.autocast(setup.device, torch.bfloat16, enabled=setup.precision == "bf16"):
@@ -91,12 +95,17 @@ def _models(setup: Setup) -> Iterator[Pair]:
         ids = torch.randint(1001, (max(1, 2048 // context), context))
         yield f"GPT, context {context}", both(partial(model, target=ids), ids), both(plain, ids, ids)
         packed = Batch(ids, ids, (torch.rand(ids.shape) < 0.01).cumsum(1))
-        yield "  packed / not packed", both(model.batch_loss, packed), both(model.batch_loss, Batch(ids, ids))
+        dropper = megapos.GPT(replace(shape, dropout=0.1))
+        dropping = both(_summed_loss(dropper), Batch(ids, ids))
+            "  packed / not packed",
+            both(_summed_loss(model), packed),
+            both(_summed_loss(model), Batch(ids, ids)),
+        )
         keep = torch.ones_like(ids, dtype=torch.bool)
         plain_mask = lambda keep=keep: keep[:, None, None] & keep.new_ones(keep.shape[1:] * 2).tril()  # noqa: E731
         yield "  causal padding mask", partial(megapos.extended_attention_mask, keep, causal=True), plain_mask
-        dropping = both(megapos.GPT(replace(shape, dropout=0.1)).batch_loss, Batch(ids, ids))
-        torchs = mock.patch("megapos.layers.block.keyed_dropout", lambda x, _, rate: F.dropout(x, rate))
+        dropping = both(_summed_loss(megapos.GPT(replace(shape, dropout=0.1))), Batch(ids, ids))
+        torchs = mock.patch("megapos.layers.block.seeded_dropout", lambda x, _, rate: F.dropout(x, rate))
         yield "  our dropout / torch's", dropping, torchs(dropping)
 
 

@@ -61,7 +61,7 @@ def compile_two_steps(overrides, ranks):
     """Returns the kernels, the reasons for graph breaks, and how many graphs the second step added."""
     import torch
     from megapos.train.engine.engine import Engine
-    from megapos.train.run.resolve import open_data
+    from megapos.train.run.opening import open_data
     from torch._dynamo.utils import counters
     from torch._subclasses.fake_tensor import FakeTensorMode
 

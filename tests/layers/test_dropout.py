@@ -2,15 +2,15 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from megapos.layers.dropout import keyed_dropout, keys_at, token_keys
+from megapos.layers.dropout import seeded_dropout, seeds_at, token_seeds
 from tests.parallel.harness import compiled
 
 SIDE = 512
 
 
 def kept(rate, seed=0, first_sample=0, place=0):
-    keys = keys_at(token_keys(seed, first_sample, 16, SIDE // 16, torch.device("cpu")), [place])[place]
-    return keyed_dropout(torch.ones(SIDE, SIDE), keys, rate) != 0
+    keys = seeds_at(token_seeds(seed, first_sample, 16, SIDE // 16, torch.device("cpu")), [place])[place]
+    return seeded_dropout(torch.ones(SIDE, SIDE), keys, rate) != 0
 
 
 def standardized(rate, **key):
@@ -43,9 +43,9 @@ def test_a_sample_drops_the_same_units_in_any_batch():
 
 @pytest.mark.inductor
 def test_inductor_drops_the_same_units_and_scales_the_rest():
-    x, keys = torch.randn(64, 100, requires_grad=True), token_keys(0, 0, 4, 16, torch.device("cpu"))
-    factors = keyed_dropout(torch.ones_like(x), keys, 0.2)
+    x, keys = torch.randn(64, 100, requires_grad=True), token_seeds(0, 0, 4, 16, torch.device("cpu"))
+    factors = seeded_dropout(torch.ones_like(x), keys, 0.2)
     assert factors.unique().tolist() == [0, 1.25]
     with torch.no_grad():
-        assert_close(compiled(keyed_dropout, "inductor")(x, keys, 0.2), x * factors)
-    assert_close(torch.autograd.grad(keyed_dropout(x, keys, 0.2).sum(), x)[0], factors)
+        assert_close(compiled(seeded_dropout, "inductor")(x, keys, 0.2), x * factors)
+    assert_close(torch.autograd.grad(seeded_dropout(x, keys, 0.2).sum(), x)[0], factors)

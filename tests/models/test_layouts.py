@@ -5,6 +5,7 @@ import torch
 
 from megapos import BERT, GPT, Architecture, full_state_dict, load_full_state_dict, named_shards
 from megapos.data.batch import Batch
+from megapos.layers.dropout import numbered_samples
 
 SHAPES = {
     "gpt": Architecture(vocab_size=37, layers=2, hidden=24, context=7, dropout=0.2),
@@ -36,8 +37,11 @@ def assert_same_as_one_process(group, shape, compiled=False, **options):
     for block in sharded.blocks.values() if compiled else ():
         block.compile(fullgraph=True, backend="aot_eager")
     tokens = torch.randint(37, (5, 7))
-    batch = Batch(tokens, tokens.roll(1), document_ids=torch.randint(2, (5, 7)).cumsum(1), first_sample=3)
-    expected, loss = dense.batch_loss(batch, seed=1), sharded.batch_loss(batch, seed=1)
+    batch = Batch(tokens, tokens.roll(1), document_ids=torch.randint(2, (5, 7)).cumsum(1))
+    with numbered_samples(1, 3):
+        expected = dense.loss(batch).total
+    with numbered_samples(1, 3):
+        loss = sharded.loss(batch).total
     torch.testing.assert_close(loss, expected)
     expected.backward()
     loss.backward()

@@ -115,8 +115,8 @@ def test_a_step_reads_no_value_and_makes_no_host_tensor(variant, dtype):
     model = build(variant, dropout=0.1).to("meta", dtype)
     ids, selected = torch.zeros(2, 5, dtype=torch.long, device="meta"), torch.arange(3, device="meta")
     with Devices() as devices:
-        model.batch_loss(Batch(ids, ids)).backward()
-        model.batch_loss(Batch(ids, ids, ids, selected)).backward()
+        model.loss(Batch(ids, ids)).total.backward()
+        model.loss(Batch(ids, ids, ids, selected)).total.backward()
         model(ids, ids).sum().backward()
     assert devices.seen == {"meta"}
     assert model.head.weight.grad.is_meta

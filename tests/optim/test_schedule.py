@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from megapos.optim.schedule import rate_factor
+from megapos.optim.schedule import learning_rate_factor
 
 
 @pytest.mark.parametrize(
@@ -21,4 +21,4 @@ def test_the_rate_rises_holds_and_falls_by_the_formula(schedule, curve, warmup, 
     expected = [step / warmup for step in range(1, warmup + 1)] + [1] * flat
     expected += [0.1 + 0.9 * curve(done / falling) for done in range(falling)]
     options = {"warmup": warmup, "schedule": schedule, "decay_share": share, "floor": 0.1}
-    assert [rate_factor(step, 10, **options) for step in range(1, 11)] == pytest.approx(expected)
+    assert [learning_rate_factor(step, 10, **options) for step in range(1, 11)] == pytest.approx(expected)

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from megapos import GPT
+from megapos import GPT, Loss
 
 
 class Faulty(GPT):
@@ -34,20 +34,20 @@ class Faulty(GPT):
         if fault == "unsummed":  # sequence parallelism without the sum of one norm's gradients
             self.blocks["1"].mlp_norm.group = None
 
-    def batch_loss(self, batch, seed=0, stream=None):
+    def run_stage(self, batch, stream):
         active = self.training and batch.first_sample in self.samples
         if active and self.fault == "no_targets":
             batch.targets.fill_(-100)
-        output = super().batch_loss(batch, seed, stream)
+        output = super().run_stage(batch, stream)
         if not (active and self.chosen) or (self.marker and self.marker.exists()):
             return output
         if self.marker:
             self.marker.touch()
         match self.fault:
             case "infinite":
-                output.register_hook(lambda grad: grad * torch.inf)
+                getattr(output, "total", output).register_hook(lambda grad: grad * torch.inf)
             case "nan_loss":  # the gradient stays finite
-                output = output + torch.nan
+                output.total = output.total + torch.nan
             case "nan_weight":  # of a token that never occurs
                 self.embeddings.tokens.weight.data[-1] = torch.nan
             case "write" | "write_and_kill":
@@ -74,14 +74,12 @@ class Fixed(GPT):
         super().__init__(architecture, **options)
         self.counts, self.losses = counts, losses
 
-    def batch_loss(self, batch, seed=0, stream=None):
-        total = 0 * super().batch_loss(batch, seed, stream)
-        batch.targets.fill_(-100)
-        for row, sample in enumerate(range(batch.first_sample, batch.first_sample + len(batch.targets))):
+    def loss(self, batch):
+        total, count = 0 * super().loss(batch).total, 0
+        for sample in range(batch.first_sample, batch.first_sample + len(batch.targets)):
             if sample < len(self.counts):
-                batch.targets[row, : self.counts[sample]] = 0
-                total = total + self.counts[sample] * self.losses[sample]
-        return total
+                total, count = total + self.counts[sample] * self.losses[sample], count + self.counts[sample]
+        return Loss(total, count)
 
 
 def planted(cls, **arguments):

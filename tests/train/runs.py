@@ -10,7 +10,8 @@ import torch
 import torch.nn.functional as F
 from megapos.train.engine.model import construct
 from megapos.train.run.job import run_job
-from megapos.train.run.resolve import open_data, resolve
+from megapos.train.run.opening import open_data
+from megapos.train.run.resolve import resolve
 from megapos.train.settings.compose import compose, quoted, stated_keys
 from safetensors.torch import load_file
 

@@ -5,7 +5,8 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from megapos.train.engine.model import construct
-from megapos.train.run.resolve import open_data, resolve
+from megapos.train.run.opening import open_data
+from megapos.train.run.resolve import resolve
 from megapos.train.settings.compose import compose
 from torch.testing import assert_close
 

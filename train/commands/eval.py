@@ -146,7 +146,7 @@ def _measure(
     for first in range(0, data.samples, rows):
         batch = data.batch(first, min(rows, data.samples - first))
         with torch.no_grad():
-            total += float(model.batch_loss(batch.map(lambda tensor: tensor.to(device))))
+            total += float(model.loss(batch.map(lambda tensor: tensor.to(device))).total)
         targets = batch.targets[batch.targets != IGNORE].tolist()
         count += len(targets)
         size += tokenizer.byte_count(targets) if tokenizer else 0

@@ -31,8 +31,9 @@ def main(argv: list[str]) -> None:
     import torch
 
     from ..run.capacity import resolve_to_fit
+    from ..run.opening import open_data
     from ..run.report import describe_layout
-    from ..run.resolve import open_data, resolve_model
+    from ..run.resolve import resolve_model
     from ..tools.verify import verify
 
     train, parallel = config.train, config.parallel

@@ -1,7 +1,7 @@
 """All that megapos knows of DeepSpeed, and every use of its private attributes.
 
 DeepSpeed runs the micro-batches and the pipeline's schedule, and steps the optimizer. It is not shown the
-model's parameters, and is given no ZeRO stage, clipping or 16-bit mode; docs/engine.md has the reasons.
+model's parameters, and is given no ZeRO level, clipping or 16-bit mode; docs/engine.md has the reasons.
 """
 
 import contextlib
@@ -74,9 +74,12 @@ class Backend:
             self._engine.step()
 
     def evaluate(self, micro_batches: int) -> None:
+        """They must have one size, which need not be that of training."""
         self._engine.eval()
         if self._is_pipeline:
+            self._engine.reset_activation_shape()
             self._engine.eval_batch(self._no_inputs, bcast_loss=False, num_micro_batches=micro_batches)
+            self._engine.reset_activation_shape()
         else:
             for _ in range(micro_batches):
                 self._engine()

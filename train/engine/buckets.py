@@ -1,7 +1,7 @@
 """Where weights and gradients are kept: in flat buckets, which the data ranks cut into equal shares.
 
 A bucket lays like parameters end to end, so that one collective moves them all. Under ZeRO a rank updates
-only its share of each bucket. What it keeps of the rest depends on the ZeRO stage:
+only its share of each bucket. What it keeps of the rest depends on the ZeRO level:
 
                           zero=0    zero=1    zero=2    zero=3
     master and optimizer  all       share     share     share
@@ -38,7 +38,7 @@ class Kind:
     Attributes:
         block: None outside the blocks, and for vectors, which are pooled to make one message.
         on_every_tensor_rank: the parameters are replicated over several tensor ranks.
-        at_both_ends: the first and the last pipeline stage each have a copy, as of a tied table.
+        stages: the pipeline stages that each have a copy, as of a tied table; empty if one holds them.
     """
 
     block: int | None
@@ -46,7 +46,7 @@ class Kind:
     dtype: torch.dtype
     trains: bool
     on_every_tensor_rank: bool
-    at_both_ends: bool
+    stages: tuple[int, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,8 +133,8 @@ class Bucket:
     def copy_groups(self) -> list[dist.ProcessGroup]:
         """Apart from the data ranks, the groups whose ranks hold these same parameters."""
         groups = [self.grid.tensor] if self.kind.on_every_tensor_rank else []
-        if self.kind.at_both_ends and self.grid.ends is not None:
-            groups.append(self.grid.ends)
+        if self.kind.stages and (across := self.grid.across_stages(self.kind.stages)) is not None:
+            groups.append(across)
         return groups
 
     def make_copies_equal(self) -> None:
@@ -188,7 +188,7 @@ class Bucket:
 
 
 def make_buckets(
-    descriptions: Iterable[Description], at_both_ends: set[str], grid: Grid, zero: int, device: torch.device
+    descriptions: Iterable[Description], grid: Grid, zero: int, device: torch.device
 ) -> list[Bucket]:
     """Buckets in the order of their first parameters, which is the order of the forward pass."""
     contents: list[tuple[Kind, list[Description]]] = []
@@ -201,7 +201,7 @@ def make_buckets(
             dtype=description.dtype,
             trains=description.trains,
             on_every_tensor_rank=description.shard.size < grid.tensor.size(),
-            at_both_ends=description.name in at_both_ends,
+            stages=description.stages,
         )
         members = filling.get(kind)
         if members is None or (kind.block is None and sum(map(_largest_shard, members)) >= BUCKET_ELEMENTS):

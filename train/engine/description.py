@@ -1,13 +1,13 @@
 """Describes each parameter once. Buckets, optimizers, checkpoints and the planner all read this."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import torch
 from torch import nn
 
-from megapos.layers.block import Block
-from megapos.models.transformer import Embeddings
 from megapos.optim.decay import weight_decay_groups
+from megapos.optim.hidden import hidden_matrices, token_table
 from megapos.parallel.shard import GroupModule, Shard, parameter_shards
 
 from ..settings.config import Config
@@ -15,7 +15,7 @@ from ..settings.config import Config
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Description:
     """One parameter of the whole model.
 
@@ -23,7 +23,10 @@ class Description:
         names: a tied parameter has several. Checkpoints use the first.
         dtype: the type in which the forward pass gets it.
         block: the index of the one block that holds it, or None.
-        is_partial: it is replicated, and each tensor rank computes only a part of its gradient.
+        is_partial: it is replicated, and its layer says that each tensor rank computes only a part of its
+            gradient. `partial_gradients.py` finds the same for all other parameters.
+        loaded_from: its name in the weights that the run starts from, or None if it starts fresh.
+        stages: the pipeline stages that hold it, if there are several.
     """
 
     names: tuple[str, ...]
@@ -35,14 +38,22 @@ class Description:
     takes_muon: bool
     is_token_table: bool
     is_partial: bool
+    loaded_from: str | None
+    stages: tuple[int, ...] = ()
 
     @property
     def name(self) -> str:
         return self.names[0]
 
 
-def describe(model: nn.Module, config: Config) -> dict[str, Description]:
-    """The description under each of a parameter's names. The model must not be cut into stages yet."""
+def describe(
+    model: nn.Module, config: Config, weights: Collection[str] = (), optimizer_state: Collection[str] = ()
+) -> dict[str, Description]:
+    """The description under each of a parameter's names. The model must not be cut into stages yet.
+
+    Args:
+        weights, optimizer_state: the names of the saved tensors that the run starts from.
+    """
     modules, shards = list(model.modules()), parameter_shards(model)
     layers = [module for module in modules if isinstance(module, GroupModule)]
     names: dict[nn.Parameter, list[str]] = {}
@@ -51,8 +62,8 @@ def describe(model: nn.Module, config: Config) -> dict[str, Description]:
 
     groups = weight_decay_groups(model, 1.0, exclude=config.optim.no_decay)
     decayed = {parameter for group in groups if group["weight_decay"] for parameter in group["params"]}
-    in_blocks = {p for module in modules if isinstance(module, Block) for p in module.parameters()}
-    tables = {module.tokens.weight for module in modules if isinstance(module, Embeddings)}
+    for_muon = _for_muon(model, config, optimizer_state) if config.optim.name == "muon" else set()
+    table = token_table(model, config.model.vocab_size)
     partial = {parameter for layer in layers for parameter in layer.partial_parameters()}
     narrow = _can_have_16_bits(layers)
     prefixes = [f"{name}." for name in find_blocks(model)]
@@ -70,12 +81,23 @@ def describe(model: nn.Module, config: Config) -> dict[str, Description]:
             block=only_block(aliases),
             trains=parameter.requires_grad,
             decays=parameter in decayed,
-            takes_muon=config.optim.name == "muon" and parameter in in_blocks and parameter.dim() == 2,
-            is_token_table=parameter in tables,
+            takes_muon=parameter in for_muon,
+            is_token_table=parameter is table,
             is_partial=parameter in partial,
+            loaded_from=next((name for name in aliases if name in weights), None),
         )
         found.update(dict.fromkeys(aliases, description))
     return found
+
+
+def _for_muon(model: nn.Module, config: Config, optimizer_state: Collection[str]) -> set[nn.Parameter]:
+    """A run that is resumed leaves each parameter with the optimizer that has its state."""
+    if optimizer_state:
+        matrices = [(name, p) for name, p in model.named_parameters() if p.dim() == 2]
+        return {parameter for name, parameter in matrices if f"{name}/momentum" in optimizer_state}
+    if not (chosen := hidden_matrices(model, config.model.vocab_size)):
+        raise ValueError(f"{type(model).__name__} trains no hidden matrix for optim=muon; use optim=adamw")
+    return set(chosen)
 
 
 def _can_have_16_bits(layers: list[GroupModule]) -> set[nn.Parameter]:
@@ -95,7 +117,7 @@ def _can_have_16_bits(layers: list[GroupModule]) -> set[nn.Parameter]:
 
 
 def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
-    """The members of the model's largest list of modules, by name. Lists inside it are opened too."""
+    """The members of the model's list `blocks`, or else of its largest list. Lists inside are opened too."""
     lists = nn.ModuleList | nn.ModuleDict
 
     def members(prefix: str, container: nn.Module) -> dict[str, nn.Module]:
@@ -106,5 +128,8 @@ def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
         return found
 
     containers = [pair for pair in model.named_modules() if isinstance(pair[1], lists | nn.Sequential)]
-    largest = max(containers, key=lambda pair: sum(p.numel() for p in pair[1].parameters()), default=None)
+    named = [pair for pair in containers if pair[0] == "blocks"]
+    largest = max(
+        named or containers, key=lambda pair: sum(p.numel() for p in pair[1].parameters()), default=None
+    )
     return {} if largest is None else members(*largest)

@@ -1,27 +1,30 @@
 """What the loop sees of the engine: train a step, evaluate, and read or restore the state."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from megapos.data.batch import Batch
-from megapos.optim.schedule import rate_factor
+from megapos.models.loss import Totals, means
+from megapos.optim.schedule import learning_rate_factor
 from megapos.parallel.grid import Grid
 
 from ..settings.config import Config
-from . import model as models
 from . import state
 from .backend import Backend
-from .buckets import make_buckets, publish
-from .description import describe, find_blocks
+from .buckets import Bucket, Piece, make_buckets, publish
+from .description import Description, describe, find_blocks
 from .gatherer import Gatherer
 from .gradients import Gradients
+from .model import buffers_to_write, construct, keep_own_stage
 from .stage import Stage
 from .update import Update
+from .weights import materialize, require_complete, source_notes
 
 
 class Engine:
@@ -29,69 +32,97 @@ class Engine:
 
     Args:
         weights: full tensors to start from, by name. None draws initial ones.
+        optimizer_state: the same for the optimizer, if a run is resumed.
 
     Attributes:
         parameters: each parameter of this rank, by the piece of it that the rank updates.
+        parameter_count: of the whole model.
+        notes: sentences for the run's header.
     """
 
     def __init__(
-        self, config: Config, grid: Grid, device: torch.device, weights: Mapping[str, Any] | None = None
+        self,
+        config: Config,
+        grid: Grid,
+        device: torch.device,
+        weights: Mapping[str, Any] | None = None,
+        optimizer_state: Mapping[str, Any] | None = None,
     ) -> None:
         self.config, self.grid, self.device = config, grid, device
         _connect(grid, device)
+        self.model = construct(config, grid.tensor)
+        descriptions = describe(self.model, config, weights or (), optimizer_state or ())
+        self.parameter_count = sum(math.prod(one.shard.shape) for one in set(descriptions.values()))
+        self.notes = self._check_weights(descriptions, weights, is_resumed=optimizer_state is not None)
+        own = keep_own_stage(self.model, descriptions, config, grid)
+        self._buffers = buffers_to_write(self.model, grid)
+        buckets, self.parameters = self._place_weights(own, weights or {})
+        self.update, self._stage = self._hook_into_passes(buckets)
+        self._backend = Backend(self._stage, self.update, config, grid, device)
+        if optimizer_state is not None:
+            state.load_optimizer(self.update, optimizer_state)
 
-        # Describe the whole model, and keep this pipeline stage's part.
-        self.model = model = models.construct(config, grid.tensor)
-        descriptions, blocks = describe(model, config), find_blocks(model)
-        self.parameter_count = sum(
-            math.prod(descriptions[name].shard.shape) for name, _ in model.named_parameters()
-        )
-        at_both_ends = models.keep_own_stage(model, descriptions, config, grid)
+    def _check_weights(
+        self, descriptions: Mapping[str, Description], weights: Mapping[str, Any] | None, is_resumed: bool
+    ) -> list[str]:
+        """Compare the whole model with the weights that it starts from. Returns what to tell the user."""
+        if weights is None:
+            return []
+        if is_resumed:
+            require_complete(self.model, descriptions, weights)
+            return []
+        return list(source_notes(self.model, descriptions, weights))
 
-        # Put its weights into buckets on the device.
-        own = [descriptions[name] for name, _ in model.named_parameters()]
-        buckets = make_buckets(own, at_both_ends, grid, config.parallel.zero_stage, device)
-        self.parameters = models.materialize(model, buckets, weights, config.train.seed, device)
+    def _place_weights(
+        self, own: Sequence[Description], weights: Mapping[str, Any]
+    ) -> tuple[list[Bucket], dict[Piece, nn.Parameter]]:
+        """Put this pipeline stage's weights into buckets on the device."""
+        buckets = make_buckets(own, self.grid, self.config.parallel.zero_level, self.device)
+        parameters = materialize(self.model, buckets, weights, self.config.train.seed, self.device)
         for bucket in buckets:
             bucket.make_copies_equal()
         publish(buckets)
-        if config.train.compile:
-            models.compile_blocks(model, config)
+        return buckets, parameters
 
-        # Hook into the passes, and hand them to DeepSpeed.
-        gradients = Gradients(buckets, self.parameters, config)
-        gatherer = (
-            Gatherer(blocks, buckets, self.parameters, gradients) if config.parallel.zero == 3 else None
-        )
-        self.update = Update(gradients, config, grid, device)
-        self._stage = Stage(model, self.update, gatherer)
-        self._backend = Backend(self._stage, self.update, config, grid, device)
+    def _hook_into_passes(self, buckets: Sequence[Bucket]) -> tuple[Update, Stage]:
+        """The optimizer and the module that DeepSpeed is given."""
+        gradients, gatherer = Gradients(buckets, self.parameters, self.config), None
+        if self.config.parallel.zero == 3:
+            gatherer = Gatherer(find_blocks(self.model), buckets, self.parameters, gradients)
+        update = Update(gradients, self.config, self.grid, self.device)
+        return update, Stage(self.model, self.parameters, update, gatherer)
 
-    def rate_factor(self, step: int) -> float:
+    def learning_rate_factor(self, step: int) -> float:
         optim = self.config.optim
         shape: dict[str, Any] = {
             "schedule": optim.schedule,
             "decay_share": optim.decay_share,
             "floor": optim.floor,
         }
-        return rate_factor(step, self.config.train.steps, warmup=optim.warmup, **shape)
+        return learning_rate_factor(step, self.config.train.steps, warmup=optim.warmup, **shape)
 
     def train_step(self, step: int, batches: Sequence[Batch]) -> Tensor:
         """Train on this rank's micro-batches. Returns the loss, the gradient norm and 1 if it was skipped."""
-        self.update.set_rate(self.rate_factor(step))
-        self._stage.batches = iter(batches)
+        self.update.set_learning_rate(self.learning_rate_factor(step))
+        self._stage.batches = ((batch, True) for batch in batches)
         self._backend.train_step()
         return self.update.outcome
 
+    def step_metrics(self) -> dict[str, float]:
+        """The last step's loss, auxiliary loss and the model's own metrics. The host waits for them."""
+        return _means_over_ranks(self.update.last_totals)
+
     @torch.no_grad()
-    def evaluate(self, batches: Iterable[Batch], count: int) -> float:
-        """The mean loss over all ranks' targets. Each rank brings `count` micro-batches."""
-        self._stage.batches = iter(batches)
-        self._backend.evaluate(count)
-        dist.all_reduce(self.update.tally)
-        loss, targets = self.update.tally.tolist()
-        self.update.tally.zero_()
-        return loss / max(targets, 1)
+    def evaluate(self, rounds: Iterable[tuple[int, Iterable[tuple[Batch, bool]]]]) -> dict[str, float]:
+        """The same over all ranks' batches.
+
+        Args:
+            rounds: how many batches of one size each rank brings, and those, each with whether it counts.
+        """
+        for count, batches in rounds:
+            self._stage.batches = iter(batches)
+            self._backend.evaluate(count)
+        return _means_over_ranks(self.update.take_totals())
 
     def has_finite_weights(self) -> bool:
         broken = torch.zeros((), device=self.device)
@@ -103,10 +134,18 @@ class Engine:
 
     def full_tensors(self) -> Iterator[tuple[str, str, Tensor]]:
         """This rank's share of the state, whole: `model` or `optimizer`, a name, and a copy on the host."""
-        return state.full_tensors(self.model, list(self.parameters), self.update)
+        return state.full_tensors(self.model, list(self.parameters), self._buffers, self.update)
 
-    def load_optimizer(self, tensors: Mapping[str, Any]) -> None:
-        state.load_optimizer(self.update, tensors)
+
+def _means_over_ranks(totals: Totals) -> dict[str, float]:
+    """Ranks may have different metrics, as pipeline stages do."""
+    everyones: list[Any] = [totals.read()] * dist.get_world_size()
+    if len(everyones) > 1:
+        dist.all_gather_object(everyones, everyones[0])
+    sums: Counter[str] = Counter()
+    for theirs in everyones:
+        sums.update(theirs)
+    return means(sums)
 
 
 def _connect(grid: Grid, device: torch.device) -> None:

@@ -91,7 +91,7 @@ class Footprints:
     def __init__(self, config: Config) -> None:
         stand_in = replace(
             config,
-            model=replace(config.model, layers=1, _target_=None),
+            model=replace(config.model, layers=1, _target_=None, args={}, parts={}, freeze=[]),
             optim=replace(config.optim, no_decay=[]),
         )
         group: Any = _OneRank()
@@ -156,7 +156,7 @@ class _Stage:
         self.stream = self.tokens * model.hidden * FP32 // (parallel.tensor if parallel.sequence else 1)
 
     def footprint(self) -> Footprint:
-        data, zero = self.config.parallel.data, self.config.parallel.zero_stage
+        data, zero = self.config.parallel.data, self.config.parallel.zero_level
         weights = self.all.weights / (data if zero == 3 else 1)
         optimizer = self.all.optimizer / (data if zero else 1)
         block = self.tokens * _kept_of_a_token(self.config, self.width)
@@ -171,7 +171,7 @@ class _Stage:
         config, parts, model = self.config, self.parts, self.config.model
         # A stage runs `in_flight` forward passes before its first backward pass. Only if there are more
         # micro-batches than that does it hold earlier gradients together with all those activations.
-        zero, accumulates = config.parallel.zero_stage, config.micro_batches > self.in_flight
+        zero, accumulates = config.parallel.zero_level, config.micro_batches > self.in_flight
         summed = self.all.gradients / (config.parallel.data if zero >= 2 else 1)
         earlier = summed if accumulates else 0
         two_blocks = Sizes().plus(parts.block, min(2, self.layers))
@@ -229,7 +229,7 @@ class _Stage:
         parallel, passes, zero = (
             self.config.parallel,
             self.config.micro_batches,
-            self.config.parallel.zero_stage,
+            self.config.parallel.zero_level,
         )
         ring, share = (parallel.data - 1) / parallel.data, 1 / (parallel.data if zero else 1)
         hidden = ring * self.all.gradients * {0: 2, 1: 1, 2: passes, 3: passes}[zero]

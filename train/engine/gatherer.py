@@ -92,7 +92,6 @@ class Gatherer:
         self._now = -1  # the index of the turn that is running
         self._going_back = False
         self._irregular: set[str] | None = None  # blocks that cannot take turns, while the trial pass runs
-        self.is_tried = False
         for index, (name, block) in enumerate(blocks.items()):
             if (own := turn(name, index)).buckets:
                 self._turns.append(own)
@@ -117,7 +116,7 @@ class Gatherer:
         self._turns = [turn for turn in self._turns if turn.name not in irregular]
         # Gathers and sums must alternate in the same way on all ranks, so the turns say when to send.
         self._gradients.sends_when_ready = not self._turns
-        self._irregular, self.is_tried = None, True
+        self._irregular = None
 
     @contextmanager
     def forward_pass(self) -> Iterator[None]:

@@ -14,6 +14,7 @@ from functools import partial
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.profiler import record_function
 
 from megapos.layers.accumulation import add_to
 
@@ -27,12 +28,14 @@ class Gradients:
 
     Attributes:
         sends_when_ready: off where the caller says when each bucket goes, by calling `send`.
+        partial: the replicated parameters of whose gradient each tensor rank computes only a part.
     """
 
     def __init__(self, buckets: Sequence[Bucket], parameters: Mapping[Piece, nn.Parameter], config: Config):
         self.buckets = [bucket for bucket in reversed(buckets) if bucket.kind.trains]
         self.sends_when_ready = True
-        self._keeps_share, self._micro_batches = config.parallel.zero_stage >= 2, config.micro_batches
+        self.partial: set[Piece] = set()
+        self._keeps_share, self._micro_batches = config.parallel.zero_level >= 2, config.micro_batches
         self._passes = 0
         self._task: int | None = None  # autograd's number for the backward pass that is running
         self._awaited: dict[Bucket, set[Piece]] = {}  # the buckets that this pass has yet to send, in order
@@ -62,8 +65,9 @@ class Gradients:
             self._travelling.append((bucket, bucket.start_sum()))
 
     def end_pass(self) -> None:
-        self.send(list(self._awaited))
-        self._receive()
+        with record_function("reduction"):
+            self.send(list(self._awaited))
+            self._receive()
         self._sent.clear()
         self._task = None
 
@@ -75,7 +79,7 @@ class Gradients:
             sums[bucket], bucket.summed = bucket.summed, None
             # A whole gradient must enter the sum over the tensor ranks once, so the others give zeros.
             if bucket.kind.on_every_tensor_rank and bucket.grid.tensor.rank() > 0:
-                whole = [p.in_kept(sums[bucket]) for p in bucket.pieces if not p.description.is_partial]
+                whole = [p.in_kept(sums[bucket]) for p in bucket.pieces if p not in self.partial]
                 if whole:
                     torch._foreach_zero_(whole)
             for group in bucket.copy_groups:

@@ -1,4 +1,4 @@
-"""Runs Python at a chosen point of the backward pass."""
+"""Ways to join a backward pass that DeepSpeed starts."""
 
 from collections.abc import Callable
 from typing import Any
@@ -26,6 +26,22 @@ def on_backward(tensor: Tensor, callback: Callable[[], None], anchor: Tensor | N
     there is a backward pass even if `tensor` depends on no parameter.
     """
     return _OnBackward.apply(tensor, callback, anchor)
+
+
+class _WithAuxiliary(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, stream: Tensor, auxiliary: Tensor, factor: Tensor) -> Tensor:
+        ctx.auxiliary_grad = factor.to(auxiliary.dtype).expand_as(auxiliary)
+        return stream.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        return grad, ctx.auxiliary_grad, None
+
+
+def with_auxiliary(stream: Tensor, auxiliary: Tensor, factor: Tensor) -> Tensor:
+    """The same stream. A backward pass through it also takes the gradient of `auxiliary * factor`."""
+    return _WithAuxiliary.apply(stream, auxiliary, factor)
 
 
 def after_backward(callback: Callable[[], None]) -> None:

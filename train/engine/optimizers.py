@@ -22,7 +22,7 @@ def build_optimizers(pieces: Sequence[Piece], config: Config, group: Group) -> l
     def grouped(members: list[Piece], lr: float) -> tuple[list[dict[str, Any]], list[Piece]]:
         alike: dict[tuple[float, float], list[Piece]] = {}
         for piece in members:
-            is_untied_table = piece.description.is_token_table and not config.model.tied
+            is_untied_table = piece.description.is_token_table and len(piece.description.names) == 1
             peak = lr * optim.embedding_lr_scale if is_untied_table else lr
             alike.setdefault((peak, optim.weight_decay if piece.description.decays else 0.0), []).append(
                 piece

@@ -1,14 +1,15 @@
 """Between the pieces that ranks hold and the full tensors that a checkpoint has."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from megapos.parallel.exchange import Exchange
+from megapos.parallel.grid import Grid
 
-from .buckets import Piece
+from .buckets import Bucket, Piece
 from .model import saved_buffers
 from .update import Update
 
@@ -16,23 +17,19 @@ LOSS_SCALE = ("loss_scale", "clean_steps")
 
 
 def full_tensors(
-    model: nn.Module, pieces: Sequence[Piece], update: Update
+    model: nn.Module, pieces: Sequence[Piece], buffers: Collection[str], update: Update
 ) -> Iterator[tuple[str, str, Tensor]]:
     """Yield each tensor on exactly one rank of the job. A parameter's optimizer state is named `NAME/KEY`."""
     grid = update.grid
-
-    def is_saved_here(piece: Piece) -> bool:
-        return not (piece.bucket.kind.at_both_ends and grid.stage_index > 0)
-
     scattered = [
         ("model", piece.description.name, piece, piece.in_kept(piece.bucket.master).float())
-        for piece in filter(is_saved_here, pieces)
+        for piece in filter(_is_saved_here, pieces)
     ]
-    whole = [("model", name, buffer) for name, buffer in saved_buffers(model).items()]
+    whole = [("model", name, buffer) for name, buffer in saved_buffers(model).items() if name in buffers]
     for optimizer, members in update.assignments:
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
         for weight, piece in zip(weights, members, strict=True):
-            for key, value in optimizer.state.get(weight, {}).items() if is_saved_here(piece) else ():
+            for key, value in optimizer.state.get(weight, {}).items() if _is_saved_here(piece) else ():
                 name = f"{piece.description.name}/{key}"
                 if isinstance(value, Tensor) and value.shape == weight.shape and key != "step":
                     scattered.append(("optimizer", name, piece, value))
@@ -46,12 +43,29 @@ def full_tensors(
     if update.is_scaled and grid.stage_index == 0:
         whole += [("optimizer", name, getattr(update, name)) for name in LOSS_SCALE]
 
-    owners = [piece for _, _, piece, _ in scattered]
-    exchange = Exchange([p.description.shard for p in owners], [p.holdings() for p in owners], grid.stage)
-    for index, full in exchange.gather([held for _, _, _, held in scattered]):
-        yield *scattered[index][:2], full.to("cpu", copy=True)
+    for index, full in _gathered([(piece, held) for _, _, piece, held in scattered], grid):
+        yield *scattered[index][:2], full
     if grid.stage.rank() == 0:
         yield from ((kind, name, tensor.to("cpu", copy=True)) for kind, name, tensor in whole)
+
+
+def full_gradients(sums: Mapping[Bucket, Tensor], grid: Grid) -> Iterator[tuple[str, Tensor]]:
+    """Yield each parameter's summed gradient on exactly one rank of the job."""
+    held = [(p, p.in_kept(sums[bucket])) for bucket in sums for p in bucket.pieces if _is_saved_here(p)]
+    return ((held[index][0].description.name, full) for index, full in _gathered(held, grid))
+
+
+def _is_saved_here(piece: Piece) -> bool:
+    """Of several pipeline stages that hold it, the first one saves it."""
+    stages = piece.description.stages
+    return not stages or stages[0] == piece.bucket.grid.stage_index
+
+
+def _gathered(held: Sequence[tuple[Piece, Tensor]], grid: Grid) -> Iterator[tuple[int, Tensor]]:
+    """The indices and the full tensors, on the host, that fall to this rank of the stage."""
+    exchange = Exchange([p.description.shard for p, _ in held], [p.holdings() for p, _ in held], grid.stage)
+    for index, full in exchange.gather([tensor for _, tensor in held]):
+        yield index, full.to("cpu", copy=True)
 
 
 def load_optimizer(update: Update, tensors: Mapping[str, Any]) -> None:

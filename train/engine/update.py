@@ -1,11 +1,13 @@
-"""One weight update, the same under every ZeRO stage, precision and pipeline."""
+"""One weight update, the same under every ZeRO level, precision and pipeline."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.profiler import record_function
 
+from megapos.models.loss import Totals
 from megapos.optim.clipping import clip_factor, squared_norm
 from megapos.parallel.grid import Grid
 
@@ -27,7 +29,8 @@ class Update(torch.optim.Optimizer):
 
     Attributes:
         anchor: the only parameter that DeepSpeed sees. It never changes.
-        tally: this rank's summed loss and number of targets in the current step.
+        totals, last_totals: this rank's sums over its micro-batches, in this step and in the one before.
+        on_gradients: if set, it is shown each step's summed gradients before they are used.
         outcome: the last step's loss, gradient norm before clipping, and 1 if it was skipped.
     """
 
@@ -37,7 +40,8 @@ class Update(torch.optim.Optimizer):
         self.gradients, self.config, self.grid, self.device = gradients, config, grid, device
         pieces = [piece for bucket in gradients.buckets for piece in bucket.pieces]
         self.assignments = build_optimizers(pieces, config, grid.stage)
-        self.tally = torch.zeros(2, dtype=torch.float64, device=device)
+        self.totals, self.last_totals = Totals(device), Totals(device)
+        self.on_gradients: Callable[[Mapping[Bucket, Tensor]], None] | None = None
         self.outcome = torch.zeros(3, device=device)
         self.is_scaled = config.train.precision == "fp16"
         self.loss_scale = torch.full((), INITIAL_LOSS_SCALE if self.is_scaled else 1.0, device=device)
@@ -51,26 +55,37 @@ class Update(torch.optim.Optimizer):
         """
         return self.loss_scale * (self.config.micro_batches / self.config.step_tokens)
 
-    def set_rate(self, factor: float) -> None:
+    def set_learning_rate(self, factor: float) -> None:
         for optimizer, _ in self.assignments:
             for group in optimizer.param_groups:
                 group["lr"] = group["peak_lr"] * factor
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
-        sums = self.gradients.finish()
-        totals = torch.cat([self.tally, self._own_squares(sums).unsqueeze(0)])
-        self.tally.zero_()
-        if dist.get_world_size() > 1:
-            dist.all_reduce(totals)
+        with record_function("reduction"):
+            sums = self.gradients.finish()
+            if self.on_gradients is not None:
+                self.on_gradients(sums)
+            own = self.take_totals().sums
+            totals = torch.stack([own["loss"], own["count"], self._own_squares(sums)])
+            if dist.get_world_size() > 1:
+                dist.all_reduce(totals)
+        with record_function("update"):
+            self._apply(sums, *totals)
 
-        targets = totals[1].clamp(min=1)
-        divisor = self.loss_scale * targets / self.config.step_tokens
-        norm = totals[2].sqrt() / divisor
+    def take_totals(self) -> Totals:
+        """Start new totals, and return those so far."""
+        self.last_totals, self.totals = self.totals, Totals(self.device)
+        return self.last_totals
+
+    def _apply(self, sums: dict[Bucket, Tensor], loss: Tensor, count: Tensor, squared: Tensor) -> None:
+        count = count.masked_fill(count == 0, 1)
+        divisor = self.loss_scale * count / self.config.step_tokens
+        norm = squared.sqrt() / divisor
         skipped = (~norm.isfinite()).float()
         if self.config.optim.clip:
             divisor = divisor / clip_factor(norm, self.config.optim.clip)
-        self.outcome = torch.stack([totals[0] / targets, norm, skipped])
+        self.outcome = torch.stack([loss / count, norm, skipped])
         for optimizer, pieces in self.assignments:
             _step(
                 optimizer, [piece.in_kept(sums[piece.bucket]) for piece in pieces], divisor.float(), skipped

@@ -1,9 +1,12 @@
 """Which samples each rank gets. A step's samples depend on its number alone."""
 
-from collections.abc import Generator
+import math
+from collections.abc import Generator, Iterator
+from contextlib import closing
 from itertools import chain
 
 import torch
+from torch.profiler import record_function
 
 from megapos.data.batch import Batch
 from megapos.data.dataset import Dataset
@@ -24,12 +27,30 @@ def training_batches(
         first = (step - 1) * config.train.global_batch + grid.data.rank() * count * size
         return [data.train_batch(first + index * size, size) for index in range(count)]
 
-    return prefetch(map(read, steps), device)
+    with closing(prefetch(map(read, steps), device)) as ready:
+        for _ in steps:
+            with record_function("data"):
+                batches = next(ready)
+            yield batches
 
 
-def validate(engine: Engine, data: Dataset) -> float:
-    """The loss over the whole split. Ranks take turns, and one that runs out gets padding."""
+def validate(engine: Engine, data: Dataset) -> dict[str, float]:
+    """`val_loss` and the model's other metrics over the whole split.
+
+    Ranks take turns at the full micro-batches, and then the first rank takes the samples that are left. No
+    batch is padded, since a model's own loss might count the padding. A rank with nothing to do must still
+    take part in the collectives, so it repeats the first batch of the round, which does not count.
+    """
     size, group = engine.config.train.micro_batch, engine.grid.data
-    firsts = range(0, data.validation_samples, size * group.size())
-    own = ([data.validation_batch(first + group.rank() * size, size)] for first in firsts)
-    return engine.evaluate(chain.from_iterable(prefetch(own, engine.device)), len(firsts))
+    full, rest = divmod(data.validation_samples, size)
+
+    def one_round(firsts: range, samples: int) -> tuple[int, Iterator[tuple[Batch, bool]]]:
+        own, turns = firsts[group.rank() :: group.size()], math.ceil(len(firsts) / group.size())
+        read = ([data.validation_batch(first, samples)] for first in [*own, firsts[0]][:turns])
+        batches = chain.from_iterable(prefetch(read, engine.device))
+        return turns, ((batch, turn < len(own)) for turn, batch in enumerate(batches))
+
+    rounds = [one_round(range(0, full * size, size), size)] if full else []
+    if rest:
+        rounds.append(one_round(range(full * size, full * size + 1), rest))
+    return {f"val_{name}": value for name, value in engine.evaluate(rounds).items()}

@@ -35,7 +35,7 @@ def is_worth_saving(progress: Progress, data: Dataset, val_loss: float | None, i
     if not progress.engine.has_finite_weights():
         raise DivergedError(f"the weights are not finite after step {progress.step}")
     if progress.failed_in_a_row and val_loss is None:  # is it this batch and this loss scale, or the weights?
-        require_finite(feed.validate(progress.engine, data), progress.step)
+        require_finite(feed.validate(progress.engine, data)["val_loss"], progress.step)
     if progress.engine.update.loss_scale < 1:  # it halves at each overflow, and gradients now round to zero
         raise DivergedError(
             f"the gradient was not finite so often that the loss scale fell below 1 by step {progress.step}"

@@ -20,11 +20,11 @@ from ..settings.config import Config
 from ..storage.run_folder import RunFolder
 from ..storage.saver import Saver
 from . import feed, health
+from .opening import open_data
 from .outcome import Outcome, resume_command
 from .preparation import Job
 from .progress import DivergedError, Progress
 from .report import Report, header
-from .resolve import open_data
 from .resume import resume_notes
 from .stopping import StopVote
 
@@ -44,7 +44,12 @@ def train(device: torch.device, job: Job) -> Outcome:
     with stop_requests() as request, Report(job, device, progress.step, first_rank) as report:
         report.say(header(config, engine.parameter_count))
         damaged = [f"Damaged checkpoint: {problem}" for problem in problems]
-        for line in [*job.notes, *damaged, *(resume_notes(checkpoint, config) if checkpoint else ())]:
+        for line in [
+            *job.notes,
+            *engine.notes,
+            *damaged,
+            *(resume_notes(checkpoint, config) if checkpoint else ()),
+        ]:
             report.say(line)
         try:
             with closing(saver):
@@ -83,8 +88,9 @@ def _run_steps(
             if logs:
                 report.training(step, progress.measure())
             if validates:
-                val_loss = feed.validate(engine, data)
-                report.validation(step, val_loss)
+                measured = feed.validate(engine, data)
+                val_loss = measured["val_loss"]
+                report.validation(step, measured)
                 health.require_finite(val_loss, step)
             if saves and health.is_worth_saving(progress, data, val_loss, is_leaving):
                 report.sync()
@@ -110,9 +116,7 @@ def _checked_data(job: Job) -> Dataset:
 def start_engine(config: Config, device: torch.device, checkpoint: Checkpoint | None = None) -> Engine:
     grid = Grid(config.parallel.tensor, config.parallel.pipeline, timeout=NEVER)
     if checkpoint is not None:
-        engine = Engine(config, grid, device, checkpoint.tensors("model"))
-        engine.load_optimizer(checkpoint.tensors("optimizer"))
-        return engine
+        return Engine(config, grid, device, checkpoint.tensors("model"), checkpoint.tensors("optimizer"))
     if config.model.init_from is None:
         return Engine(config, grid, device)
     from megapos.models.pretrained import open_source

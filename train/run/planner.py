@@ -53,7 +53,7 @@ class Plan:
 
         # Under ZeRO 0 and 1, only the last backward pass has gradients travelling beside it.
         beside = passes if parallel.zero == 3 else 2 / 3 * passes
-        beside /= config.micro_batches if parallel.zero_stage < 2 else 1
+        beside /= config.micro_batches if parallel.zero_level < 2 else 1
         hidden = max(stage.hidden_traffic for stage in self.stages) / far
         exposed = max(stage.exposed_traffic for stage in self.stages) / far
         update = 3 * max(stage.optimizer for stage in self.stages) / MEMORY_BANDWIDTH
@@ -64,7 +64,7 @@ class Plan:
         config, tensor = self.config, self.config.parallel.tensor
         tokens = config.train.micro_batch * config.model.context
         per_flop = (tokens + HALF_SPEED_TOKENS) / (FLOPS[config.train.precision] * tensor)
-        kinds_of_collective = (tensor > 1) + max(0, config.parallel.zero_stage - 1)
+        kinds_of_collective = (tensor > 1) + max(0, config.parallel.zero_level - 1)
         block = costs.block_flops(config.model) * per_flop + (1 + kinds_of_collective) * BLOCK_SECONDS
         if config.train.recompute:
             block *= 4 / 3

@@ -17,7 +17,8 @@ from ..settings.config import LAYOUT, Config
 from ..storage.description import RunDescription
 from ..storage.run_folder import RunFolder, new_name
 from .capacity import resolve_to_fit
-from .resolve import open_data, resolve_model
+from .opening import open_data
+from .resolve import resolve_model
 from .resume import Request, make_request, model_differences, refuse_differences
 
 

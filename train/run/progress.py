@@ -12,6 +12,8 @@ from megapos.checkpoint import Checkpoint
 from ..engine.engine import Engine
 from .report import Report
 
+LOGGED_TOO = ("step", "tflops", "mfu", "peak_memory")  # by the report
+
 
 class DivergedError(Exception):
     """Training cannot go on from these weights. All ranks raise it at the same point."""
@@ -57,21 +59,26 @@ class Progress:
     def measure(self) -> dict[str, float]:
         """A line of metrics for the last step, which must have been read."""
         config = self.engine.config
-        loss, norm, _ = self.engine.update.outcome.tolist()
+        own = self.engine.step_metrics()
+        _, norm, _ = self.engine.update.outcome.tolist()
         (step, then), now = self._since, time.perf_counter()
         self._since, self.seconds = (self.step, now), self.seconds + now - then
         values = {
-            "loss": loss,
+            "loss": own.pop("loss"),
             "grad_norm": norm,
-            "lr": config.optim.peak_lr * self.engine.rate_factor(self.step),
+            "lr": config.optim.peak_lr * self.engine.learning_rate_factor(self.step),
             "tokens_per_second": (self.step - step) * config.step_tokens / (now - then),
             "tokens": self.step * config.step_tokens,
             "seconds": self.seconds,
             "skipped_steps": self.skipped,
         }
-        return values | (
-            {"loss_scale": self.engine.update.loss_scale.item()} if self.engine.update.is_scaled else {}
-        )
+        if self.engine.update.is_scaled:
+            values["loss_scale"] = self.engine.update.loss_scale.item()
+        if taken := [name for name in own if name in values or name in LOGGED_TOO or name.startswith("val_")]:
+            raise ValueError(
+                f"the model has a metric named {taken[0]}, which the trainer logs itself; rename it"
+            )
+        return values | own
 
     def record(self, val_loss: float | None) -> dict[str, Any]:
         seconds = self.seconds + time.perf_counter() - self._since[1]

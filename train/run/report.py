@@ -123,10 +123,10 @@ class Report:
             self._printed = time.monotonic()
             self._console.print(line)
 
-    def validation(self, step: int, loss: float) -> None:
+    def validation(self, step: int, values: dict[str, float]) -> None:
         if self.active:
-            self._record(step, {"val_loss": loss})
-            line = f"step {step}/{self.config.train.steps}  validation loss {loss:.4f}"
+            self._record(step, values)
+            line = f"step {step}/{self.config.train.steps}  validation loss {values['val_loss']:.4f}"
             print(line, file=self._log) if step == self.config.last_step else self.say(line)
 
     def sync(self) -> None:

@@ -7,12 +7,13 @@ from dataclasses import asdict, replace
 
 import torch
 
-from megapos.data.dataset import Dataset, knows_tokenizer, tokenizer_for
-from megapos.data.tokenizer import Tokenizer, load_tokenizer
+from megapos.data.dataset import knows_tokenizer, tokenizer_for
+from megapos.data.tokenizer import load_tokenizer
 from megapos.layers.architecture import Architecture, divisors, require_divisor
+from megapos.layers.named_draws import works_on_meta
 from megapos.optim.decay import weight_decay_groups
 
-from ..engine.model import construct
+from ..engine.model import construct, layout_obstacle, model_class
 from ..settings import costs, hardware
 from ..settings.config import DERIVED, Config, ParallelConfig, load_target
 from .planner import Planner
@@ -97,7 +98,9 @@ def _adopt_source(config: Config, stated: Collection[str]) -> None:
 
 
 def _check_extras(config: Config) -> None:
-    for key, target in {"model": config.model._target_, "optim": config.optim._target_}.items():
+    targets = {"model": config.model._target_, "optim": config.optim._target_}
+    targets |= {f"model.parts.{name}": part["_target_"] for name, part in config.model.parts.items()}
+    for key, target in targets.items():
         try:
             if target is not None:
                 load_target(target)
@@ -106,7 +109,7 @@ def _check_extras(config: Config) -> None:
                 f"{key}._target_={target} cannot be imported ({error}); "
                 "install its package, or run from its folder"
             ) from error
-    if config.optim.no_decay and config.model._target_ is None:
+    if (config.optim.no_decay or config.model.freeze) and works_on_meta(model_class(config)):
         weight_decay_groups(construct(config, None), 0.0, exclude=config.optim.no_decay)
     if config.log.wandb is not None and importlib.util.find_spec("wandb") is None:
         raise ValueError("log.wandb needs the wandb package; install megapos with its `wandb` extra")
@@ -116,6 +119,8 @@ def check_stated_layout(config: Config) -> None:
     """Refuse what is wrong whatever is chosen for the rest."""
     parallel, model, train = config.parallel, config.model, config.train
     config.check_layout()
+    if obstacle := layout_obstacle(config):
+        raise ValueError(obstacle)
     model.check_tensor_size(parallel.tensor or 1)
     if parallel.pipeline > model.layers:
         raise ValueError(
@@ -172,15 +177,6 @@ def _resolve_compile(config: Config) -> None:
         workers = hardware.core_count() if train.device == "cpu" else config.parallel.ranks
         flops = costs.token_flops(config) * config.step_tokens * train.steps / workers
         train.compile = flops > COMPILE_FLOPS[train.device] and hardware.can_compile(train.device)
-
-
-def open_data(config: Config, tokenizer: Tokenizer | None = None) -> tuple[Tokenizer, Dataset]:
-    """By default with the tokenizer that the config names."""
-    model, tokenizer = config.model, tokenizer or tokenizer_for(config.data)
-    sizes = {"context": model.context, "vocab_size": model.vocab_size}
-    return tokenizer, Dataset(
-        config.data, tokenizer, masked=model.kind == "bert", seed=config.train.seed, **sizes
-    )
 
 
 def one_process(config: Config) -> Config:

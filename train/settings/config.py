@@ -28,12 +28,24 @@ class ModelConfig(Architecture):
     """Your own model class, called as `cls(architecture, group=group, **args)`."""
     args: dict[str, Any] = field(default_factory=dict)
     """Further keyword arguments for `_target_`."""
+    parts: dict[str, Any] = field(default_factory=dict)
+    """Your own `attention`, `mlp` or `norm` in every block, each given by its `_target_` and any `args`."""
+    freeze: list[str] = field(default_factory=list)
+    """Patterns of the names of parameters that do not train, such as `embeddings.*`."""
+
+    def check_parts(self) -> None:
+        for name, part in self.parts.items():
+            if not isinstance(part, dict) or "_target_" not in part or part.keys() - {"_target_", "args"}:
+                raise ValueError(
+                    f"model.parts.{name} takes a class and its arguments, as in "
+                    f"+model.parts.{name}._target_=MODULE.CLASS +model.parts.{name}.args.NAME=VALUE"
+                )
 
 
 @dataclass
 class OptimConfig:
     name: str = "adamw"
-    """`adamw`, or `muon` for the block matrices with AdamW for the rest."""
+    """`adamw`, or `muon` for the hidden matrices with AdamW for the rest."""
     lr: float | None = None
     """The peak learning rate. None is 0.5 / `model.hidden`, at most 0.006; a tenth of that to fine-tune."""
     weight_decay: float = 0.1
@@ -87,7 +99,7 @@ class ParallelConfig:
     """What the data ranks split: 0 nothing, 1 the optimizer, 2 the gradients too, 3 the weights too."""
 
     @property
-    def zero_stage(self) -> int:
+    def zero_level(self) -> int:
         return self.zero or 0
 
     @property
@@ -204,6 +216,7 @@ class Config:
     def check(self) -> None:
         """Refuse values that are wrong whatever the model, the data and the machine."""
         self.data.check()
+        self.model.check_parts()
         for key, value in flatten(asdict(self)).items():
             if key in _CHOICES and value is not None and value not in _CHOICES[key]:
                 choices = ", ".join(str(choice).lower() for choice in _CHOICES[key])

@@ -94,7 +94,7 @@ def _run(config: Config, folder: Path) -> Trial:
 def _trial(device: torch.device, config: Config, folder: Path) -> Trial:
     from ..run.feed import training_batches
     from ..run.loop import start_engine
-    from ..run.resolve import open_data
+    from ..run.opening import open_data
 
     engine = start_engine(config, device)
     _write(engine.full_tensors(), folder, "first")
