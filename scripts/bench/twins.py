@@ -95,8 +95,7 @@ def _models(setup: Setup) -> Iterator[Pair]:
         ids = torch.randint(1001, (max(1, 2048 // context), context))
         yield f"GPT, context {context}", both(partial(model, target=ids), ids), both(plain, ids, ids)
         packed = Batch(ids, ids, (torch.rand(ids.shape) < 0.01).cumsum(1))
-        dropper = megapos.GPT(replace(shape, dropout=0.1))
-        dropping = both(_summed_loss(dropper), Batch(ids, ids))
+        yield (
             "  packed / not packed",
             both(_summed_loss(model), packed),
             both(_summed_loss(model), Batch(ids, ids)),
@@ -104,7 +103,8 @@ def _models(setup: Setup) -> Iterator[Pair]:
         keep = torch.ones_like(ids, dtype=torch.bool)
         plain_mask = lambda keep=keep: keep[:, None, None] & keep.new_ones(keep.shape[1:] * 2).tril()  # noqa: E731
         yield "  causal padding mask", partial(megapos.extended_attention_mask, keep, causal=True), plain_mask
-        dropping = both(_summed_loss(megapos.GPT(replace(shape, dropout=0.1))), Batch(ids, ids))
+        dropper = megapos.GPT(replace(shape, dropout=0.1))
+        dropping = both(_summed_loss(dropper), Batch(ids, ids))
         torchs = mock.patch("megapos.layers.block.seeded_dropout", lambda x, _, rate: F.dropout(x, rate))
         yield "  our dropout / torch's", dropping, torchs(dropping)
 
