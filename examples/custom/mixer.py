@@ -18,13 +18,15 @@ from megapos import (
 class Mixer(nn.Module):
     """Predicts a token from the few before it. It takes `[batch, length]` ids and returns logits."""
 
-    def __init__(self, shape: Architecture, *, group: torch.distributed.ProcessGroup, window: int) -> None:
+    def __init__(
+        self, architecture: Architecture, *, group: torch.distributed.ProcessGroup, window: int
+    ) -> None:
         super().__init__()
-        self.embedding = VocabParallelEmbedding(shape.vocab_size, shape.hidden, group=group)
-        self.mix = nn.Conv1d(shape.hidden, shape.hidden, window, padding=window - 1)
-        self.up = ColumnParallelLinear(shape.hidden, shape.mlp_hidden, group=group)
-        self.down = RowParallelLinear(shape.mlp_hidden, shape.hidden, group=group)
-        self.head = VocabParallelHead(shape.vocab_size, shape.hidden, tied_to=self.embedding)
+        self.embedding = VocabParallelEmbedding(architecture.vocab_size, architecture.hidden, group=group)
+        self.mix = nn.Conv1d(architecture.hidden, architecture.hidden, window, padding=window - 1)
+        self.up = ColumnParallelLinear(architecture.hidden, architecture.mlp_hidden, group=group)
+        self.down = RowParallelLinear(architecture.mlp_hidden, architecture.hidden, group=group)
+        self.head = VocabParallelHead(architecture.vocab_size, architecture.hidden, tied_to=self.embedding)
 
     def forward(self, ids: Tensor) -> Tensor:
         x = self.mix(self.embedding(ids).mT)[..., : ids.shape[1]].mT

@@ -31,8 +31,9 @@ class Faulty(GPT):
         self.fault, self.samples, self.marker = fault, range(start, stop, period), marker and Path(marker)
         self.victim = victim
         self.chosen = dist.get_rank() == rank
-        if fault == "unsummed":  # sequence parallelism without the sum of one norm's gradients
-            self.blocks["1"].mlp_norm.group = None
+        if fault == "gradient":  # from this MLP back, the gradients depend on the number of tensor ranks
+            factor = float(options["group"].size())
+            self.blocks["1"].mlp.register_forward_hook(lambda _, x, y: y * factor - y.detach() * (factor - 1))
 
     def run_stage(self, batch, stream):
         active = self.training and batch.first_sample in self.samples

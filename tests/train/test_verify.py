@@ -17,19 +17,19 @@ def test_a_right_layout_passes(tiny, capsys):
     assert all(text in output for text in ("gradient norm", "weights", "Replicas are bit-equal", "OK"))
 
 
-def test_a_planted_fault_is_named(tiny):
-    faulty = f"{planted(Faulty, fault='unsummed')} {layout('tensor=2 sequence=true')} optim.clip=0 --steps 1"
-    with pytest.raises(SystemExit, match=r"MISMATCH: blocks\.1\.mlp_norm\.weight"):
+def test_the_gradient_that_goes_wrong_first_is_named_though_clipping_spoils_every_update(tiny):
+    faulty = f"{planted(Faulty, fault='gradient')} {layout('tensor=2')} --steps 1"
+    with pytest.raises(SystemExit, match=r"MISMATCH: blocks\.1\.mlp\.down\.\w+ is the first .* gradient"):
         cli.main(["verify", *tiny, *faulty.split()])
 
 
 def drifted_replicas(device, config, folder, sums_copies):
     from megapos.train.engine.buckets import Bucket
-    from megapos.train.tools.verify import _trial
+    from megapos.train.tools.trial_run import trial_run
 
     if not sums_copies:
         Bucket.copy_groups = []
-    drifted = _trial(device, config, folder).drifted
+    drifted = trial_run(device, config, folder).drifted
     dist.barrier()
     return drifted
 

@@ -50,27 +50,30 @@ def main(argv: list[str]) -> None:
     print(f"Comparing {describe_layout(config)} with one process", flush=True)
     verdict = verify(config)
     _show(verdict)
-    if verdict.layout.drifted:
-        sys.exit(f"MISMATCH: the replicas of {verdict.layout.drifted[0]} are not bit-equal")
-    if verdict.failures:
-        first = verdict.failures[0]
-        sys.exit(f"MISMATCH: {first.name} is the first to differ, by {first.relative:.1e} of its size")
+    if verdict.failure and verdict.layout.draws:
+        print("The model draws from torch's generator, as nn.Dropout does. Those draws depend on the layout.")
+    if verdict.failure:
+        sys.exit(f"MISMATCH: {verdict.failure}")
     print("OK: this layout trains as one process does.")
 
 
 def _show(verdict: "Verdict") -> None:
     steps = Table("step", "loss", "difference", "gradient norm", "difference", box=box.SIMPLE_HEAD)
-    for step, (values, (loss, norm)) in enumerate(zip(verdict.layout.steps, verdict.steps, strict=True), 1):
-        steps.add_row(
-            str(step), f"{values[0]:.6f}", f"{loss.absolute:.1e}", f"{values[1]:.6f}", f"{norm.absolute:.1e}"
-        )
+    metrics = {(one.what, one.step): one.absolute for one in verdict.differences if not one.name}
+    for step, values in enumerate(verdict.layout.steps, 1):
+        cells = [(f"{values[name]:.6f}", f"{metrics[name, step]:.1e}") for name in ("loss", "gradient norm")]
+        steps.add_row(str(step), *cells[0], *cells[1])
     tensors = Table("", "largest difference", "relative", "allowed", "worst", box=box.SIMPLE_HEAD)
-    for label, differences in {"weights": verdict.weights, "optimizer state": verdict.state}.items():
-        if differences:
+    for what, label in {
+        "gradient": "gradients",
+        "optimizer state": "optimizer state",
+        "value": "weights",
+    }.items():
+        if differences := [one for one in verdict.differences if one.what == what and one.name]:
             worst = max(differences, key=lambda difference: difference.relative)
             largest = max(difference.absolute for difference in differences)
             tensors.add_row(
                 label, f"{largest:.1e}", f"{worst.relative:.1e}", f"{worst.tolerance:.0e}", worst.name
             )
     Console(markup=False, highlight=False, width=120).print(steps, tensors)
-    print(f"Replicas are {'not ' * bool(verdict.layout.drifted)}bit-equal.", flush=True)
+    print("Replicas are not bit-equal." if verdict.layout.drifted else "Replicas are bit-equal.", flush=True)

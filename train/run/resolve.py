@@ -109,7 +109,9 @@ def _check_extras(config: Config) -> None:
                 f"{key}._target_={target} cannot be imported ({error}); "
                 "install its package, or run from its folder"
             ) from error
-    if (config.optim.no_decay or config.model.freeze) and works_on_meta(model_class(config)):
+    if (config.optim.no_decay or config.model.freeze or config.model.parts) and works_on_meta(
+        model_class(config)
+    ):
         weight_decay_groups(construct(config, None), 0.0, exclude=config.optim.no_decay)
     if config.log.wandb is not None and importlib.util.find_spec("wandb") is None:
         raise ValueError("log.wandb needs the wandb package; install megapos with its `wandb` extra")

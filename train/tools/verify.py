@@ -2,16 +2,12 @@
 
 import math
 import tempfile
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
-import xxhash
-from safetensors.torch import save_file
-from torch import Tensor
 
 from megapos.checkpoint import StoredTensor, open_tensors
 
@@ -20,13 +16,36 @@ from ..run.resolve import one_process
 from ..settings.config import Config
 
 # Relative differences. Weights get the most room, because Adam turns a gradient that is nothing but
-# rounding error into a step; the optimizer's state holds the gradients themselves, and is the sharper test.
-STEP_TOLERANCE, STATE_TOLERANCE, WEIGHT_TOLERANCE = 1e-4, 1e-3, 2e-2
+# rounding error into a step; the gradients and the optimizer's state are the sharper test.
+STEP_TOLERANCE, GRADIENT_TOLERANCE, STATE_TOLERANCE, WEIGHT_TOLERANCE = 1e-4, 1e-3, 1e-3, 2e-2
+# A gradient with less than this share of the whole one's norm is rounding error. That of a key's bias is.
+NOISE = 1e-7
+
+
+@dataclass
+class TrialRun:
+    """What a run has to tell beside its tensors.
+
+    Attributes:
+        steps: each step's `loss`, `gradient norm`, and the model's other metrics.
+        backward_order: the parameters, as the backward pass finishes their gradients.
+        drifted: the parameters whose replicas are no longer bit-equal.
+        draws: whether the model drew from torch's own generator.
+    """
+
+    steps: list[dict[str, float]] = field(default_factory=list)
+    backward_order: dict[str, None] = field(default_factory=dict)
+    drifted: list[str] = field(default_factory=list)
+    draws: bool = False
 
 
 @dataclass(frozen=True)
 class Difference:
+    """`what` was compared: a metric, or a kind of tensor of the parameter `name`."""
+
+    what: str
     name: str
+    step: int
     absolute: float
     relative: float
     tolerance: float
@@ -35,29 +54,29 @@ class Difference:
     def passes(self) -> bool:
         return self.relative <= self.tolerance
 
-
-@dataclass(frozen=True)
-class Trial:
-    """The loss and gradient norm of each step, the parameters' names, and those whose replicas differ."""
-
-    steps: list[list[float]]
-    names: list[str]
-    drifted: list[str]
+    def __str__(self) -> str:
+        subject = (
+            f"{self.name} is the first to differ, in its {self.what}"
+            if self.name
+            else f"the {self.what} differs"
+        )
+        return f"{subject} in step {self.step}, by {self.relative:.1e} of its size"
 
 
 @dataclass(frozen=True)
 class Verdict:
-    layout: Trial
-    reference: Trial
-    steps: list[tuple[Difference, Difference]]
-    weights: list[Difference]
-    state: list[Difference]
+    """`differences` are in the order in which training computes them, so the first failure is nearest to
+    its cause: a wrong gradient spoils those of all earlier layers, and then through clipping every update.
+    """
+
+    layout: TrialRun
+    differences: list[Difference]
 
     @property
-    def failures(self) -> list[Difference]:
-        """Tensors come first, in the model's order, since they say where to look."""
-        every = [*self.state, *self.weights, *(difference for pair in self.steps for difference in pair)]
-        return [difference for difference in every if not difference.passes]
+    def failure(self) -> str | None:
+        if first := next((difference for difference in self.differences if not difference.passes), None):
+            return str(first)
+        return f"the replicas of {self.layout.drifted[0]} are not bit-equal" if self.layout.drifted else None
 
 
 def verify(config: Config) -> Verdict:
@@ -65,82 +84,81 @@ def verify(config: Config) -> Verdict:
     with tempfile.TemporaryDirectory(prefix="megapos-verify-") as scratch:
         folders = Path(scratch, "layout"), Path(scratch, "reference")
         layout, reference = _run(config, folders[0]), _run(one_process(config), folders[1])
-        steps = [
-            (
-                _scalars(f"the loss of step {step}", a[0], b[0]),
-                _scalars(f"the norm of step {step}", a[1], b[1]),
-            )
-            for step, (a, b) in enumerate(zip(layout.steps, reference.steps, strict=True), 1)
-        ]
-
-        def compare(kind: str, tolerance: float) -> list[Difference]:
-            ours, theirs = (open_tensors(folder.glob(f"last-{kind}-*")) for folder in folders)
-            start = open_tensors(folders[1].glob(f"first-{kind}-*"))
-            order = {name: index for index, name in enumerate(reference.names)}
-            names = sorted(theirs, key=lambda name: order.get(name.partition("/")[0], len(order)))
-            return [_tensors(name, ours[name], theirs[name], start.get(name), tolerance) for name in names]
-
-        weights, state = compare("model", WEIGHT_TOLERANCE), compare("optimizer", STATE_TOLERANCE)
-        return Verdict(layout, reference, steps, weights, state)
+        return Verdict(layout, list(compare(layout, reference, *folders)))
 
 
-def _run(config: Config, folder: Path) -> Trial:
+def _run(config: Config, folder: Path) -> TrialRun:
     folder.mkdir()
     config = replace(config, run_dir=None)
     options: dict[str, Any] = {"device": config.train.device, **vars(config.launch), "restarts": 0}
-    return launch(_trial, (config, folder), ranks=config.parallel.ranks, **options)
+    return launch(_on_rank, (config, folder), ranks=config.parallel.ranks, **options)
 
 
-def _trial(device: torch.device, config: Config, folder: Path) -> Trial:
-    from ..run.feed import training_batches
-    from ..run.loop import start_engine
-    from ..run.opening import open_data
+def _on_rank(device: torch.device, config: Config, folder: Path) -> TrialRun:
+    from .trial_run import trial_run  # it imports DeepSpeed, which must first be told the device
 
-    engine = start_engine(config, device)
-    _write(engine.full_tensors(), folder, "first")
-    steps = range(1, config.last_step + 1)
-    batches = training_batches(open_data(config)[1], config, engine.grid, device, steps)
-    outcomes = [engine.train_step(*step).tolist() for step in zip(steps, batches, strict=True)]
-    _write(engine.full_tensors(), folder, "last")
-
-    # Ranks that hold the same part of the same parameter must hold the same bits.
-    own: dict[tuple, str] = {}
-    for piece, parameter in engine.parameters.items():
-        name, part = piece.description.name, piece.description.shard.rank
-        own[name, part, piece.span] = _fingerprint(piece.in_kept(piece.bucket.master))
-        if config.parallel.zero != 3:
-            own[name, part, None] = _fingerprint(parameter)
-    everyones: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(everyones, own)
-    seen: dict[tuple, str] = {}
-    drifted = [
-        key[0] for held in everyones for key, bits in held.items() if seen.setdefault(key, bits) != bits
-    ]
-    return Trial(outcomes, [piece.description.name for piece in engine.parameters], drifted)
+    return trial_run(device, config, folder)
 
 
-def _fingerprint(tensor: Tensor) -> str:
-    return xxhash.xxh3_64_hexdigest(tensor.detach().flatten().cpu().view(torch.uint8).numpy().tobytes())
+def compare(layout: TrialRun, reference: TrialRun, ours: Path, theirs: Path) -> Iterator[Difference]:
+    """The differences of two runs, whose tensors are in the two folders."""
+    order = {name: index for index, name in enumerate(reference.backward_order)}
+
+    def stored(pattern: str) -> list[tuple[str, StoredTensor | None, StoredTensor]]:
+        found, expected = open_tensors(ours.glob(pattern)), open_tensors(theirs.glob(pattern))
+        names = sorted(expected, key=lambda name: order.get(name.partition("/")[0], len(order)))
+        return [(name, found.get(name), expected[name]) for name in names]
+
+    for name, found, expected in stored("first-model-*"):
+        yield _tensors("initial value", name, 1, found, expected, None, STEP_TOLERANCE)
+
+    noisy: dict[str, bool] = {}
+    for step, (metrics, expected_metrics) in enumerate(zip(layout.steps, reference.steps, strict=True), 1):
+        *forward, norm = (_scalars(name, step, metrics, value) for name, value in expected_metrics.items())
+        yield from (difference for difference in forward if difference.what in ("loss", "auxiliary"))
+        gradients = stored(f"{step}-gradient-*")
+        norms = {name: expected[...].double().norm().item() for name, _, expected in gradients}
+        floor = NOISE * math.hypot(*norms.values())
+        for name, found, expected in gradients:
+            difference = _tensors("gradient", name, step, found, expected, None, GRADIENT_TOLERANCE)
+            is_noise = max(norms[name], difference.absolute) <= floor
+            noisy[name] = noisy.get(name, True) and is_noise
+            if not is_noise:
+                yield difference
+        yield norm
+        yield from (difference for difference in forward if difference.what not in ("loss", "auxiliary"))
+
+    start, last = open_tensors(theirs.glob("first-model-*")), len(reference.steps)
+    kinds = {"optimizer": ("optimizer state", STATE_TOLERANCE), "model": ("value", WEIGHT_TOLERANCE)}
+    for kind, (what, tolerance) in kinds.items():
+        for name, found, expected in stored(f"last-{kind}-*"):
+            if not noisy.get(name.partition("/")[0]):
+                yield _tensors(what, name, last, found, expected, start.get(name), tolerance)
 
 
-def _write(tensors: Iterable[tuple[str, str, Tensor]], folder: Path, when: str) -> None:
-    for index, (kind, name, tensor) in enumerate(tensors):
-        save_file({name: tensor.contiguous()}, folder / f"{when}-{kind}-{dist.get_rank()}-{index}")
-
-
-def _scalars(name: str, ours: float, theirs: float) -> Difference:
-    return Difference(name, abs(ours - theirs), _ratio(abs(ours - theirs), abs(theirs)), STEP_TOLERANCE)
+def _scalars(name: str, step: int, ours: Mapping[str, float], theirs: float) -> Difference:
+    error = abs(ours.get(name, math.inf) - theirs)
+    return Difference(name, "", step, error, _ratio(error, abs(theirs)), STEP_TOLERANCE)
 
 
 def _tensors(
-    name: str, ours: StoredTensor, theirs: StoredTensor, start: StoredTensor | None, tolerance: float
+    what: str,
+    name: str,
+    step: int,
+    ours: StoredTensor | None,
+    theirs: StoredTensor,
+    start: StoredTensor | None,
+    tolerance: float,
 ) -> Difference:
     """The difference relative to how far the reference has moved from `start`."""
+    if ours is None or ours.shape != theirs.shape:
+        return Difference("shape", name, step, math.inf, math.inf, tolerance)
     expected = theirs[...].double()
     error = ours[...].double() - expected
     moved = expected if start is None else expected - start[...].double()
+    relative = _ratio(error.norm().item(), moved.norm().item())
     return Difference(
-        name, error.abs().max().item(), _ratio(error.norm().item(), moved.norm().item()), tolerance
+        what, name, step, error.abs().max().item() if error.numel() else 0.0, relative, tolerance
     )
 
 
