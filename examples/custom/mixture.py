@@ -27,6 +27,7 @@ class Mixture(nn.Module):
         self.experts = nn.ModuleList(MLP(architecture, group) for _ in range(experts))
         self.balance, self.layers = balance, architecture.layers
 
+    @torch.compiler.disable  # its shapes change with every batch, and each would be compiled anew
     def forward(self, x: Tensor) -> Tensor:
         probabilities = self.router(x).float().softmax(-1)
         gate, choice = probabilities.max(-1)

@@ -35,7 +35,8 @@ def test_the_host_waits_only_at_log_lines_and_no_group_is_first_used_late(
     _, first, second, logged = record.steps
     assert second.kernels
     assert not second.host_waits
-    assert not first.host_waits or "pipeline" in settings  # a stage tells the next one its shapes, once
+    if "pipeline" not in settings:  # a stage tells the next one its shapes, once
+        assert len(first.host_waits) == ("tensor=2" in settings)  # tensor ranks compare the trial's loss
     assert logged.host_waits
     assert set(record.first_use.values()) <= {0}
 

@@ -1,5 +1,7 @@
 """`megapos verify` passes what is right and names what is wrong."""
 
+from pathlib import Path
+
 import pytest
 import torch.distributed as dist
 from megapos.train import cli
@@ -8,13 +10,21 @@ from megapos.train.run.resolve import resolve
 from megapos.train.settings.compose import compose
 
 from tests.train.faults import Faulty, planted
-from tests.train.runs import MUON, layout
+from tests.train.runs import MUON, ROOT, layout
 
 
 def test_a_right_layout_passes(tiny, capsys):
     cli.main(["verify", *tiny, *f"{MUON} {layout('tensor=2 pipeline=2 sequence=true')}".split()])
     output = capsys.readouterr().out
     assert all(text in output for text in ("gradient norm", "weights", "Replicas are bit-equal", "OK"))
+
+
+def test_the_example_mixture_passes_on_tensor_data_and_zero_ranks(tiny, capsys, monkeypatch):
+    monkeypatch.chdir(ROOT / "examples/custom")
+    assert len(Path("mixture.py").read_text().splitlines()) < 60
+    config = ["--config-dir", ".", "--config-name", "mixture"]
+    cli.main(["verify", *config, *tiny, *layout("tensor=2 data=2 zero=3 micro_batch=2").split()])
+    assert "OK" in capsys.readouterr().out
 
 
 def test_the_gradient_that_goes_wrong_first_is_named_though_clipping_spoils_every_update(tiny):

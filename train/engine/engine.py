@@ -21,7 +21,8 @@ from .buckets import Bucket, Piece, make_buckets, publish
 from .description import Description, describe, find_blocks
 from .gatherer import Gatherer
 from .gradients import Gradients
-from .model import buffers_to_write, construct, keep_own_stage
+from .model import construct
+from .pipeline import keep_own_stage
 from .stage import Stage
 from .update import Update
 from .weights import materialize, require_complete, source_notes
@@ -54,8 +55,7 @@ class Engine:
         descriptions = describe(self.model, config, weights or (), optimizer_state or ())
         self.parameter_count = sum(math.prod(one.shard.shape) for one in set(descriptions.values()))
         self.notes = self._check_weights(descriptions, weights, is_resumed=optimizer_state is not None)
-        own = keep_own_stage(self.model, descriptions, config, grid)
-        self._buffers = buffers_to_write(self.model, grid)
+        own, self._buffers = keep_own_stage(self.model, descriptions, config, grid)
         buckets, self.parameters = self._place_weights(own, weights or {})
         self.update, self._stage = self._hook_into_passes(buckets)
         self._backend = Backend(self._stage, self.update, config, grid, device)

@@ -1,26 +1,23 @@
-"""Builds the model that a config names, cuts out a rank's pipeline stage, and compiles it."""
+"""Builds the model that a config names, and compiles it."""
 
-from collections.abc import Mapping
 from contextlib import nullcontext
-from dataclasses import fields, replace
+from dataclasses import fields
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from megapos.layers.architecture import Architecture
 from megapos.layers.head import VocabParallelHead
 from megapos.layers.named_draws import named_draws, works_on_meta
-from megapos.models.contract import Pipelined, pipeline_obstacle, takes_keyword
+from megapos.models.contract import pipeline_obstacle, takes_keyword
 from megapos.models.kinds import stock_class
 from megapos.optim.patterns import matching_parameters
-from megapos.parallel.grid import Grid, Group
+from megapos.parallel.grid import Group
 
 from ..settings.config import Config, load_target
-from ..settings.costs import stage_layers
-from .description import Description, find_blocks
+from .description import find_blocks
 
 
 def model_class(config: Config) -> Any:
@@ -80,50 +77,9 @@ def construct(config: Config, group: Group, *, on_meta: bool = False) -> nn.Modu
     return model
 
 
-def keep_own_stage(
-    model: nn.Module, descriptions: Mapping[str, Description], config: Config, grid: Grid
-) -> list[Description]:
-    """Drop what belongs to other pipeline stages. Returns what is left, in the order of the forward pass.
-
-    Several stages may hold one parameter, such as a tied table. They list those in the same order.
-    """
-    if grid.stage_count == 1:
-        return [descriptions[name] for name, _ in model.named_parameters()]
-    index, is_last = grid.stage_index, grid.stage_index == grid.stage_count - 1
-    cast(Pipelined, model).keep_stage(stage_layers(config)[index], first=index == 0, last=is_last)
-    kept = [descriptions[name] for name, _ in model.named_parameters()]
-    names_by_stage = _by_stage({description.name for description in kept}, grid)
-
-    holders = {
-        description: tuple(stage for stage, names in enumerate(names_by_stage) if description.name in names)
-        for description in descriptions.values()
-    }
-    if lost := [description.name for description, stages in holders.items() if not stages]:
-        raise ValueError(f"no pipeline stage keeps {lost[0]}; use parallel.pipeline=1")
-    for stages in sorted({stages for stages in holders.values() if len(stages) > 1}):
-        grid.across_stages(stages)  # all ranks must make each group, and in one order
-    alone = [description for description in kept if len(holders[description]) == 1]
-    shared = [
-        replace(one, stages=stages) for one, stages in holders.items() if len(stages) > 1 and index in stages
-    ]
-    return [*alone, *shared] if is_last else [*shared, *alone]
-
-
 def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
     buffers = dict(model.named_buffers(remove_duplicate=False))
     return {name: buffers[name] for name in model.state_dict(keep_vars=True) if name in buffers}
-
-
-def buffers_to_write(model: nn.Module, grid: Grid) -> set[str]:
-    """The names of those that this stage puts into a checkpoint. Of several holders, the last one does."""
-    own = set(saved_buffers(model))
-    return own.difference(*_by_stage(own, grid)[grid.stage_index + 1 :]) if grid.stage_count > 1 else own
-
-
-def _by_stage(value: Any, grid: Grid) -> list[Any]:
-    everyones: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(everyones, value)
-    return everyones[:: grid.stage.size()]
 
 
 def compile_blocks(model: nn.Module, config: Config) -> None:

@@ -28,7 +28,7 @@ def trial_run(device: torch.device, config: Config, folder: Path) -> TrialRun:
     engine, run = start_engine(config, device), TrialRun()
     _write(engine.full_tensors(), folder, "first")
     for piece, parameter in engine.parameters.items():
-        if parameter.requires_grad:
+        if parameter.requires_grad and config.parallel.zero != 3:  # there it has no memory yet
             arrive = partial(_note_arrival, run, piece.description.name)
             torch.autograd.graph.get_gradient_edge(parameter).node.register_hook(arrive)
 
