@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from megapos.train.settings import hardware
 
-from . import head, layouts, speedrun, steps, twins
+from . import baselines, head, layouts, speedrun, steps
 from .harness import Setup
 
 WORKLOADS: dict[str, Callable[[Setup], None]] = {
@@ -18,7 +18,7 @@ WORKLOADS: dict[str, Callable[[Setup], None]] = {
     "layouts": layouts.memory,
     "scaling": layouts.scaling,
     "checkpoint": layouts.checkpoint,
-    "twins": twins.benchmark,
+    "baselines": baselines.benchmark,
 }
 DEFAULT = {
     "cpu": ["head", "tensor", "data", "single", "masked", "zero", "speedrun"],

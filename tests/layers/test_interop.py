@@ -58,7 +58,7 @@ class Sharded(Dense):
         return self.head(self.hidden(ids), ids.flip(1))
 
 
-def twins(group):
+def counterparts(group):
     model, dense = Sharded(group), randomized(Dense())
     load_full_state_dict(model, dense.state_dict())
     return model, dense, torch.randint(7, (4, 5))
@@ -75,7 +75,7 @@ def own_ranks():
 @pytest.mark.parametrize("way", ["deepcopy", "checkpoint", "compile", "fullgraph"])
 @on_ranks(None, 2)
 def test_torchs_transforms_keep_the_loss_and_gradients(group, way):
-    model, dense, ids = twins(group)
+    model, dense, ids = counterparts(group)
     if way == "deepcopy":
         model = copy.deepcopy(model)
         loss = model(ids)
@@ -106,7 +106,7 @@ def test_a_second_derivative_is_refused(group):
 
 @on_ranks(2)
 def test_wrappers_that_rename_parameters_do_not_hide_their_shards(group):
-    model, dense, ids = twins(group)
+    model, dense, ids = counterparts(group)
     model.up = checkpoint_wrapper(model.up)
     model = checkpoint_wrapper(model)
     (model(ids) + dense(ids)).backward()
@@ -117,7 +117,7 @@ def test_wrappers_that_rename_parameters_do_not_hide_their_shards(group):
 
 @on_ranks(2)
 def test_autocast_computes_in_bf16_and_gives_fp32_gradients(group):
-    model, dense, ids = twins(group)
+    model, dense, ids = counterparts(group)
     with torch.autocast("cpu", torch.bfloat16):
         assert model.head(model.down(model.up(torch.ones(6)))).dtype == torch.bfloat16
         loss = model(ids)
@@ -152,7 +152,7 @@ def dense_step(dense, ids):
 @on_ranks(4)
 def test_ddp_over_a_device_mesh_trains_as_one_process(group):
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
-    model, dense, ids = twins(mesh.get_group("tensor"))
+    model, dense, ids = counterparts(mesh.get_group("tensor"))
     replicas = nn.parallel.DistributedDataParallel(model, process_group=mesh.get_group("data"))
     for _ in range(2):
         replicas.zero_grad()
@@ -169,7 +169,7 @@ def train_with_deepspeed(_, folder):
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     grid = megapos.Grid(tensor=2)
     for stage in range(4):
-        model, dense, ids = twins(grid.tensor)
+        model, dense, ids = counterparts(grid.tensor)
         groups = [[id(p) for p in found["params"]] for found in weight_decay_groups(model, 0.1)]
         config = {
             "train_micro_batch_size_per_gpu": 2,

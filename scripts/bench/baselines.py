@@ -1,4 +1,4 @@
-"""Each piece of the library against its twin in torch, transformers or Megatron-Core, small and large.
+"""Each piece of the library against its baseline in torch, transformers or Megatron-Core, small and large.
 
 The sizes are ones that nothing was tuned for. Training pieces run forward and backward under autocast.
 """
@@ -87,10 +87,10 @@ def _layers(setup: Setup) -> Iterator[Pair]:
 def _models(setup: Setup) -> Iterator[Pair]:
     both = partial(_trained, setup)
     for context in (64, 700, 8192)[: 1 if setup.small else None]:
-        shape = megapos.Architecture(
+        architecture = megapos.Architecture(
             vocab_size=1001, context=context, layers=2, hidden=320, heads=5, position="learned"
         )
-        model, plain = megapos.GPT(shape), PlainGPT(1001, context, 2, 320, 5, True, "none")
+        model, plain = megapos.GPT(architecture), PlainGPT(1001, context, 2, 320, 5, True, "none")
         torch._foreach_copy_([p.data for p in plain.parameters()], [p.data for p in model.parameters()])
         ids = torch.randint(1001, (max(1, 2048 // context), context))
         yield f"GPT, context {context}", both(partial(model, target=ids), ids), both(plain, ids, ids)
@@ -103,7 +103,7 @@ def _models(setup: Setup) -> Iterator[Pair]:
         keep = torch.ones_like(ids, dtype=torch.bool)
         plain_mask = lambda keep=keep: keep[:, None, None] & keep.new_ones(keep.shape[1:] * 2).tril()  # noqa: E731
         yield "  causal padding mask", partial(megapos.extended_attention_mask, keep, causal=True), plain_mask
-        dropper = megapos.GPT(replace(shape, dropout=0.1))
+        dropper = megapos.GPT(replace(architecture, dropout=0.1))
         dropping = both(_summed_loss(dropper), Batch(ids, ids))
         torchs = mock.patch("megapos.layers.block.seeded_dropout", lambda x, _, rate: F.dropout(x, rate))
         yield "  our dropout / torch's", dropping, torchs(dropping)
@@ -113,8 +113,8 @@ def _generation(setup: Setup) -> Iterator[Pair]:
     import transformers
 
     for layers, width in ((2, 96), (12, 768))[: 1 if setup.small else None]:
-        shape = megapos.Architecture(vocab_size=50257, layers=layers, hidden=width, position="learned")
-        ours = megapos.GPT(replace(shape, activation="gelu_tanh")).eval()
+        architecture = megapos.Architecture(vocab_size=50257, layers=layers, hidden=width, position="learned")
+        ours = megapos.GPT(replace(architecture, activation="gelu_tanh")).eval()
         theirs = transformers.GPT2LMHeadModel(
             transformers.GPT2Config(n_layer=layers, n_embd=width, n_head=6)
         ).eval()
@@ -177,13 +177,13 @@ def _measure(setup: Setup, pairs: Callable[[Setup], Iterator[Pair]]) -> list[str
         for work in works:
             work()
         rounds = [[median_seconds(setup.device, work, 3) for work in works] for _ in range(setup.rounds)]
-        ours, twin = map(statistics.median, zip(*rounds, strict=True))
-        lines.append(f"  {name:64}{ours * 1e3:10.2f}{twin * 1e3:10.2f}{twin / ours:8.2f}")
+        ours, baseline = map(statistics.median, zip(*rounds, strict=True))
+        lines.append(f"  {name:64}{ours * 1e3:10.2f}{baseline * 1e3:10.2f}{baseline / ours:8.2f}")
     return lines
 
 
 def benchmark(setup: Setup) -> None:
-    print(f"\n{'twins':66}{'ours ms':>10}{'twin ms':>10}{'/ ours':>8}")
+    print(f"\n{'baselines':66}{'ours ms':>10}{'theirs ms':>10}{'/ ours':>8}")
     for ranks, pairs in ((1, _layers), (1, _models), (1, _generation), (2, _sharded)):
         if setup.has_ranks(ranks):
             print(*spawn(setup, ranks, _measure, pairs), sep="\n", flush=True)
