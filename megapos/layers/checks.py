@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+INDEX_TYPES = (torch.int32, torch.int64)
+
 
 def require(valid: Tensor, values: Tensor, rule: str) -> None:
     """Fail unless all of `valid` is true.
@@ -17,7 +19,7 @@ def require(valid: Tensor, values: Tensor, rule: str) -> None:
 
 
 def require_indices(indices: Tensor, size: int, what: str, ignored: int | None = None) -> None:
-    if indices.dtype not in (torch.int32, torch.int64):
+    if indices.dtype not in INDEX_TYPES:
         raise ValueError(f"a {what} must be int32 or int64, but got {indices.dtype}")
     valid = (indices >= 0) & (indices < size)
     if ignored is not None:

@@ -49,7 +49,7 @@ class CrossEntropy:
         """Each target's column in this rank's logits (0 if it has none), and whether this rank owns it."""
         column = target.long() - self.rows.start
         owned = (column >= 0) & (column < len(self.rows))
-        return column * owned, owned
+        return column.where(owned, 0), owned
 
     def combine(self, peak: Tensor, total: Tensor, picked: Tensor, summed: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's loss, and this rank's `scale`.
@@ -107,7 +107,7 @@ class _TokenLosses(torch.autograd.Function):
         grad = exponentials * (scale * upstream).unsqueeze(-1)
         if ctx.smoothing:
             grad -= (upstream * ctx.smoothing / ctx.vocab_size).unsqueeze(-1)
-        on_target = (ctx.smoothing - 1) * upstream * owned
+        on_target = ((ctx.smoothing - 1) * upstream).where(owned, 0)
         return grad.scatter_add_(-1, column.unsqueeze(-1), on_target.unsqueeze(-1)), None, None
 
 

@@ -102,7 +102,8 @@ class _ProductSum:
 def chunk_rows(tokens: int, width: int, device_type: str) -> int:
     """Equal chunks, at least two. Ranks must agree on them, so `width` is that of the widest shard."""
     most = max(256, (CPU_CHUNK if device_type == "cpu" else GPU_CHUNK) // width)
-    rows = -(-tokens // max(2, -(-tokens // most)))
+    chunks = max(2, -(-tokens // most))
+    rows = -(-tokens // chunks)
     return max(1, rows if rows < 64 else rows + -rows % ALIGNMENT)
 
 
@@ -115,7 +116,9 @@ class AlignedWeight:
 
     def __init__(self, weight: Tensor, padding: int, copies_all: bool) -> None:
         self.rows = len(weight) + padding
-        in_place = self.rows if not padding else 0 if copies_all else self.rows - ALIGNMENT
+        in_place = self.rows  # how many rows are used where they lie
+        if padding:
+            in_place = 0 if copies_all else self.rows - ALIGNMENT
         self._blocks = [(slice(0, in_place), weight[:in_place])] if in_place else []
         if padding:
             self._blocks.append((slice(in_place, None), F.pad(weight[in_place:], (0, 0, 0, padding))))
@@ -138,18 +141,24 @@ class AlignedWeight:
 
 
 def _sweep(
-    inputs: Sequence[Any], loss: CrossEntropy, compiled: bool, needs: Sequence[bool], weights: Tensor | None
+    inputs: Sequence[Any],
+    loss: CrossEntropy,
+    compiled: bool,
+    needs: Sequence[bool],
+    token_weights: Tensor | None,
 ) -> tuple[Tensor, list[Tensor | None]]:
-    """Each token's loss, and the gradients that `needs` asks for of `(losses * weights).sum()`."""
+    """Each token's loss, and the gradients that `needs` asks for of `(losses * token_weights).sum()`."""
     hidden, weight, bias, target = inputs
+    needs_hidden, needs_weight, needs_bias = needs
     width, smoothing, exact = len(weight), loss.label_smoothing, at_least_fp32(hidden.dtype)
     padding = -width % ALIGNMENT if hidden.dtype != exact else 0
-    padding = padding if width else ALIGNMENT
+    if not width:  # a rank with no rows still needs columns to take a maximum over
+        padding = ALIGNMENT
     weight = AlignedWeight(weight.to(hidden.dtype), padding, copies_all=hidden.is_cpu)
     bias = None if bias is None else F.pad(bias.to(hidden.dtype), (0, padding))
 
     counted = target != loss.ignore_index
-    weights = counted.to(exact) if weights is None else weights.where(counted, 0)
+    token_weights = counted.to(exact) if token_weights is None else token_weights.where(counted, 0)
     column, owned = loss.locate(target)
     losses = hidden.new_empty(len(hidden), dtype=exact)
     grad_hidden = hidden.new_empty(hidden.shape, dtype=exact if hidden.dtype == torch.float16 else None)
@@ -171,10 +180,11 @@ def _sweep(
         if not any(needs):
             continue
 
-        # The buffer becomes the logits' gradient over `scale`. A likely target's terms cancel, so in fp32.
+        # The buffer becomes the logits' gradient over `scale`. A likely target's terms nearly cancel, so its
+        # entry is worked out apart, in fp32.
         on_target = (picked - peak).exp() * scale - smoothing / loss.vocab_size - (1 - smoothing)
         scale = scale.clamp(min=1e-20)[:, None]
-        if logits.dtype == torch.float16:  # it has not the range for 1 / scale
+        if logits.dtype == torch.float16:  # 1 / scale may be beyond fp16's range
             logits *= scale * FP16_GAIN
             scale = torch.full_like(scale, 1 / FP16_GAIN)
         if smoothing:
@@ -182,18 +192,18 @@ def _sweep(
         logits[on_targets] = (
             (on_target / scale[:, 0]).to(logits.dtype).where(owned[chunk], logits[on_targets])
         )
-        scale = scale * weights[chunk, None]
-        if needs[0]:
+        scale = scale * token_weights[chunk, None]
+        if needs_hidden:
             torch.mul(weight.project_back(logits), scale, out=grad_hidden[chunk])
-        if needs[1]:
+        if needs_weight:
             grad_weight.add(logits.T, (x * scale).to(x.dtype))
-        if needs[2]:
+        if needs_bias:
             grad_bias.add(scale.T.to(x.dtype), logits)
 
     return losses.where(counted, 0), [
-        grad_hidden if needs[0] else None,
-        grad_weight.total()[:width] if needs[1] else None,
-        grad_bias.total()[0, :width] if needs[2] else None,
+        grad_hidden if needs_hidden else None,
+        grad_weight.total()[:width] if needs_weight else None,
+        grad_bias.total()[0, :width] if needs_bias else None,
     ]
 
 
@@ -210,10 +220,12 @@ class _FusedLoss(torch.autograd.Function):
         if group_size(loss.group) > 1:
             ctx.gradient_flow = TO_REPLICATED
         ctx.dtypes = [getattr(tensor, "dtype", None) for tensor in inputs]
-        ahead = training and loss.reduction != "none"
+        forms_gradients = training and loss.reduction != "none"
         with _without_autocast(inputs[0].device):
-            losses, grads = _sweep(inputs, loss, compiled, ctx.needs if ahead else [False] * 3, None)
-        ctx.grads = grads if ahead else None
+            losses, grads = _sweep(
+                inputs, loss, compiled, ctx.needs if forms_gradients else [False] * 3, None
+            )
+        ctx.grads = grads if forms_gradients else None
         return losses if loss.reduction == "none" else losses.sum()
 
     @staticmethod

@@ -6,6 +6,7 @@ from typing import Self
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.types import Device
 
 from megapos.layers.cross_entropy import CrossEntropy
 from megapos.layers.embedding import VocabParallelEmbedding
@@ -17,6 +18,16 @@ from megapos.parallel.grid import Group, group_size
 from megapos.parallel.shard import GroupModule, Shard
 
 
+def _check_placement(table: Tensor, device: Device, dtype: torch.dtype | None) -> None:
+    """The meta device suits any table, since `skip_init` builds the head there first."""
+    wanted = torch.empty(0, device=table.device if device is None else device, dtype=dtype or table.dtype)
+    if wanted.dtype != table.dtype or not (wanted.is_meta or wanted.device == table.device):
+        raise ValueError(
+            f"a head of {wanted.dtype} on {wanted.device} cannot be tied to an embedding of {table.dtype} on "
+            f"{table.device}; leave out the head's device and dtype"
+        )
+
+
 class VocabParallelHead(GroupModule):
     """A language-model head with its rows split over `group`, and its loss.
 
@@ -24,8 +35,9 @@ class VocabParallelHead(GroupModule):
     cross entropy in fp32 and never holds more than a chunk of this rank's logits. `hidden`, `target` and
     the result are replicated. The backward pass all-reduces the gradient of `hidden`.
 
-    `tied_to` shares an embedding's weight, and its group. The two stay one parameter through copies, casts,
-    meta-device builds and reloads. `compiled` runs the loss's pass over the logits through `torch.compile`.
+    `tied_to` shares an embedding's weight, and so its group, device and dtype. The two stay one parameter
+    through copies, casts, meta-device builds and reloads. `compiled` runs the loss's pass over the logits
+    through `torch.compile`.
 
     >>> embedding = VocabParallelEmbedding(7, 4)
     >>> head = VocabParallelHead(7, 4, tied_to=embedding)
@@ -46,6 +58,8 @@ class VocabParallelHead(GroupModule):
         tied_to: VocabParallelEmbedding | None = None,
         init_method: InitMethod = DEFAULT_INIT,
         compiled: bool = False,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(tied_to.group if group is None and tied_to is not None else group)
         self.vocab_size, self.hidden_size = vocab_size, hidden_size
@@ -53,7 +67,7 @@ class VocabParallelHead(GroupModule):
         self.__dict__["tied_to"] = tied_to  # not a submodule: it belongs to the model that owns both
         shard = Shard((vocab_size, hidden_size), self.group)
         if tied_to is None:
-            self.weight = self.new_shard("weight", shard)
+            self.weight = self.new_shard("weight", shard, device, dtype)
         else:
             theirs = tied_to.shards["weight"]
             if (theirs.shape, theirs.rank, theirs.size) != (shard.shape, shard.rank, shard.size):
@@ -61,11 +75,13 @@ class VocabParallelHead(GroupModule):
                     f"a head of {shard.shape} on {group_size(self.group)} ranks cannot be tied to an "
                     f"embedding of {theirs.shape} on {theirs.size}; give both the same sizes and group"
                 )
+            _check_placement(tied_to.weight, device, dtype)
             self.shards["weight"] = shard
             self._tie()
             for module in (self, tied_to):  # `assign=True` replaces each one's parameter
                 module.register_load_state_dict_post_hook(self._tie)
-        self.bias = self.new_shard("bias", Shard((vocab_size,), self.group)) if bias else None
+        device, dtype = self.weight.device if device is None else device, self.weight.dtype
+        self.bias = self.new_shard("bias", Shard((vocab_size,), self.group), device, dtype) if bias else None
         self.reset_parameters()
 
     def _tie(self, *_: object) -> None:
@@ -79,6 +95,13 @@ class VocabParallelHead(GroupModule):
         if self.tied_to is not None:
             self.tied_to.weight = self.weight
         return self
+
+    def to_empty(self, *, device: Device, recurse: bool = True) -> Self:
+        """A tied weight that has values keeps them, or `skip_init` of the head would wipe the embedding."""
+        if self.tied_to is None or self.tied_to.weight.is_meta:
+            return super().to_empty(device=device, recurse=recurse)
+        table = self.tied_to.weight
+        return self._apply(lambda t: t.to(device) if t is table else torch.empty_like(t, device=device))
 
     def reset_parameters(self) -> None:
         if self.tied_to is None:

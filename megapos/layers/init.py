@@ -9,6 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from megapos.layers.blockwise import fill_shard
 from megapos.parallel.shard import Shard
 
 InitMethod = Callable[[Tensor], object]
@@ -37,12 +38,11 @@ def draw_shard(parameter: Tensor, shard: Shard, init_method: InitMethod) -> None
     """Draw the full tensor and keep this rank's shard.
 
     The draw is in fp32 on the CPU, so neither the group, the device nor the dtype changes it, and the
-    method sees the true fan-in and fan-out. It takes host memory for one full tensor at a time.
+    method sees the true fan-in and fan-out. An elementwise method needs memory for one block of rows
+    only; see `blockwise.py`.
     """
     if not parameter.is_meta:
-        full = torch.empty(shard.shape, dtype=torch.float32, device="cpu")
-        init_method(full)
-        parameter.copy_(shard.take(full))
+        fill_shard(parameter.detach(), shard, init_method)
 
 
 def derive_seed(*key: object) -> int:

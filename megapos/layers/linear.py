@@ -15,6 +15,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.types import Device
 
 from megapos.layers.accumulation import add_product, sum_finder
 from megapos.layers.init import DEFAULT_INIT, InitMethod, draw_shard
@@ -43,13 +44,15 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, group: Group, sliced: bool
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, group: Group, sequence_parallel: bool
     ) -> Tensor:
         ctx.save_for_backward(x, weight)
-        ctx.group, ctx.sliced, ctx.find_sum = group, sliced, sum_finder(weight)
+        ctx.group, ctx.sequence_parallel, ctx.find_sum = group, sequence_parallel, sum_finder(weight)
         if group_size(group) > 1:
-            ctx.gradient_flow = collectives.NEVER_REPLICATED if sliced else collectives.FROM_REPLICATED
-        whole = collectives.all_gather(x, group, -2) if sliced else x
+            ctx.gradient_flow = (
+                collectives.NEVER_REPLICATED if sequence_parallel else collectives.FROM_REPLICATED
+            )
+        whole = collectives.all_gather(x, group, -2) if sequence_parallel else x
         y = F.linear(whole, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
         return y.detach()  # autograd forbids changing a view made here in place
 
@@ -60,14 +63,14 @@ class _Linear(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
         rows = _as_rows(grad)
-        if ctx.sliced and torch.compiler.is_compiling():
+        if ctx.sequence_parallel and torch.compiler.is_compiling():
             # Unless this gather depends on `grad`, the compiler keeps the forward pass's result in its place.
             x = torch.where(rows[:1, :1].any(), x, x)
         if needs_weight:
-            whole = collectives.start_all_gather(x, ctx.group if ctx.sliced else None, -2)
+            whole = collectives.start_all_gather(x, ctx.group if ctx.sequence_parallel else None, -2)
         if needs_x:
             partial = grad @ weight.to(x.dtype)
-            if ctx.sliced:
+            if ctx.sequence_parallel:
                 grad_x = collectives.start_reduce_scatter(partial, ctx.group, -2)
             else:
                 grad_x = collectives.start_all_reduce(partial, ctx.group)
@@ -88,12 +91,19 @@ def _as_rows(tensor: Tensor) -> Tensor:
 class _ParallelLinear(GroupModule):
     bias: nn.Parameter | None
 
-    def __init__(self, weight: Shard, init_method: InitMethod, sequence_parallel: bool) -> None:
+    def __init__(
+        self,
+        weight: Shard,
+        init_method: InitMethod,
+        sequence_parallel: bool,
+        device: Device,
+        dtype: torch.dtype | None,
+    ) -> None:
         super().__init__(weight.group)
         self.out_features, self.in_features = weight.shape
         self.init_method = init_method
         self.sequence_parallel = sequence_parallel and group_size(weight.group) > 1
-        self.weight = self.new_shard("weight", weight)
+        self.weight = self.new_shard("weight", weight, device, dtype)
         self.register_parameter("bias", None)
 
     def reset_parameters(self) -> None:
@@ -130,13 +140,17 @@ class ColumnParallelLinear(_ParallelLinear):
         init_method: InitMethod = DEFAULT_INIT,
         sequence_parallel: bool = False,
         parts: tuple[int, ...] = (),
+        device: Device = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         if parts and sum(parts) != out_features:
             raise ValueError(f"parts={parts} must add up to out_features={out_features}")
-        super().__init__(Shard((out_features, in_features), group, 0, parts), init_method, sequence_parallel)
+        super().__init__(
+            Shard((out_features, in_features), group, 0, parts), init_method, sequence_parallel, device, dtype
+        )
         self.gather_output = gather_output
         if bias:
-            self.bias = self.new_shard("bias", Shard((out_features,), group, 0, parts))
+            self.bias = self.new_shard("bias", Shard((out_features,), group, 0, parts), device, dtype)
         self.reset_parameters()
 
     def forward(self, x: Tensor) -> Tensor:
@@ -163,10 +177,14 @@ class RowParallelLinear(_ParallelLinear):
         group: Group = None,
         init_method: InitMethod = DEFAULT_INIT,
         sequence_parallel: bool = False,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(Shard((out_features, in_features), group, 1), init_method, sequence_parallel)
+        super().__init__(
+            Shard((out_features, in_features), group, 1), init_method, sequence_parallel, device, dtype
+        )
         if bias:
-            self.bias = nn.Parameter(torch.empty(out_features))
+            self.bias = nn.Parameter(torch.empty(out_features, device=device, dtype=dtype))
         self.reset_parameters()
 
     def partial_parameters(self) -> list[nn.Parameter]:

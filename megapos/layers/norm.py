@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
+from torch.types import Device
 
 from megapos.layers.cross_entropy import at_least_fp32
 from megapos.parallel.grid import Group, group_size
@@ -48,11 +49,21 @@ class Norm(GroupModule):
     parameters' gradients are summed over them.
     """
 
-    def __init__(self, width: int, *, rms: bool, eps: float, bias: bool, group: Group = None) -> None:
+    def __init__(
+        self,
+        width: int,
+        *,
+        rms: bool,
+        eps: float,
+        bias: bool,
+        group: Group = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
         super().__init__(group)
         self.width, self.rms, self.eps = width, rms, eps
-        self.weight = nn.Parameter(torch.ones(width))
-        self.bias = nn.Parameter(torch.zeros(width)) if bias and not rms else None
+        self.weight = nn.Parameter(torch.ones(width, device=device, dtype=dtype))
+        self.bias = nn.Parameter(torch.zeros_like(self.weight)) if bias and not rms else None
 
     def reset_parameters(self) -> None:
         nn.init.ones_(self.weight)

@@ -6,6 +6,7 @@ from typing import Self
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.types import Device
 
 from megapos.layers.checks import require_indices
 from megapos.parallel.collectives import from_first_rank
@@ -67,6 +68,8 @@ class SinePositionalEmbedding(GroupModule):
         layout: str = "halves",
         base: float = 10000.0,
         amplitude: float = 1.0,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(group)
         self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
@@ -74,7 +77,7 @@ class SinePositionalEmbedding(GroupModule):
         positions = torch.arange(num_embeddings, device="cpu")
         table = sinusoid_encoding(positions, embedding_dim, layout=layout, base=base, amplitude=amplitude)
         self._original = from_first_rank(table, group)
-        self.register_buffer("table", torch.empty(num_embeddings, embedding_dim), persistent=False)
+        self.register_buffer("table", torch.empty(table.shape, device=device, dtype=dtype), persistent=False)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:

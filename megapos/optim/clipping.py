@@ -31,6 +31,7 @@ def clip_grad_norm_(module: nn.Module, max_norm: float) -> Tensor:
 
     Every shard counts, and a replicated or tied parameter counts once. All ranks of the layers' groups
     must call it, after any data-parallel averaging. It runs one scalar all-reduce for each group.
+    A sparse gradient stays sparse.
 
     >>> layer = nn.Linear(2, 1, bias=False)
     >>> layer.weight.grad = torch.tensor([[3.0, 4.0]])
@@ -41,7 +42,12 @@ def clip_grad_norm_(module: nn.Module, max_norm: float) -> Tensor:
     device = torch.device("cpu")
     for parameter, shard in parameter_shards(module).items():
         device = parameter.device
-        grads.setdefault(shard.group, []).extend([] if parameter.grad is None else [parameter.grad])
+        own = grads.setdefault(shard.group, [])  # a rank with no gradient still joins the all-reduce
+        if parameter.grad is not None and parameter.grad.is_sparse:
+            parameter.grad = parameter.grad.coalesce()  # adds up the entries of a row that was used twice
+            own.append(parameter.grad.values())
+        elif parameter.grad is not None:
+            own.append(parameter.grad)
     squares = [all_reduce(squared_norm(own, device), group) for group, own in grads.items()]
     norm = sum(squares, torch.zeros((), device=device)).sqrt().float()
     if every := [grad for own in grads.values() for grad in own]:

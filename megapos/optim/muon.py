@@ -82,7 +82,8 @@ class Muon(torch.optim.Optimizer):
         loss = None if closure is None else torch.enable_grad()(closure)()
         entries = [(weight, options) for options in self.param_groups for weight in options["params"]]
         scale, skipped = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
-        live = entries[0][0].new_ones((), dtype=torch.float32) if skipped is None else 1 - skipped
+        # 0 in a skipped step and 1 otherwise. It stays a tensor, since an `if` would wait for the device.
+        step_weight = entries[0][0].new_ones((), dtype=torch.float32) if skipped is None else 1 - skipped
         updates = []
         for weight, options in entries:
             grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
@@ -94,17 +95,17 @@ class Muon(torch.optim.Optimizer):
                 self.state[weight]["momentum"] = torch.zeros_like(weight)
             momentum = self.state[weight]["momentum"]
             if weight.grad is not None:
-                momentum.lerp_(grad, (1 - options["momentum"]) * live)
+                momentum.lerp_(grad, (1 - options["momentum"]) * step_weight)
             updates.append(grad.lerp_(momentum, options["momentum"]))  # Nesterov's look-ahead
 
         self.exchange.scatter(self._orthogonalized(dict(self.exchange.gather(updates))), updates)
 
         for (weight, options), update, shard in zip(entries, updates, self.exchange.shards, strict=True):
             if weight.grad is not None:
-                rate, (rows, columns) = options["lr"] * live, shard.shape
+                learning_rate, (rows, columns) = options["lr"] * step_weight, shard.shape
                 if options["weight_decay"]:
-                    weight.mul_(1 - rate * options["weight_decay"])
-                weight.addcmul_(update, rate, value=-math.sqrt(max(1, rows / columns)))
+                    weight.mul_(1 - learning_rate * options["weight_decay"])
+                weight.addcmul_(update, learning_rate, value=-math.sqrt(max(1, rows / columns)))
         return loss
 
     def _orthogonalized(self, matrices: dict[int, Tensor]) -> dict[int, Tensor]:

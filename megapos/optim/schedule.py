@@ -8,10 +8,11 @@ SCHEDULES = ("cosine", "linear", "constant")
 def learning_rate_factor(
     step: int, steps: int, *, warmup: int, schedule: str, decay_share: float, floor: float
 ) -> float:
-    """The share of the peak rate that applies at `step`, counted from 1.
+    """The share of the peak learning rate that applies at `step`, counted from 1.
 
     It rises linearly to 1 at step `warmup`. Over the last `decay_share` of the steps after that, it falls
-    along `schedule` towards `floor`, which it would reach one step after the last, so that no step is idle.
+    along `schedule` towards `floor`, which it would reach one step after the last, so that the last
+    step still learns. A `decay_share` below 1 gives a warmup-stable-decay schedule.
 
     >>> linear = {"warmup": 2, "schedule": "linear", "decay_share": 1, "floor": 0}
     >>> [learning_rate_factor(step, 6, **linear) for step in range(1, 7)]
@@ -19,8 +20,10 @@ def learning_rate_factor(
     """
     if step <= warmup:
         return step / warmup
-    length = decay_share * (steps - warmup)
-    left = 1.0 if schedule == "constant" or not length else min(1.0, (steps - step + 1) / length)
+    decay_steps = decay_share * (steps - warmup)
+    remaining = (
+        1.0 if schedule == "constant" or not decay_steps else min(1.0, (steps - step + 1) / decay_steps)
+    )
     if schedule == "cosine":
-        left = (1 - math.cos(math.pi * left)) / 2
-    return floor + (1 - floor) * left
+        remaining = (1 - math.cos(math.pi * remaining)) / 2
+    return floor + (1 - floor) * remaining

@@ -1,4 +1,4 @@
-"""Collectives that `torch.compile` can trace, and their differentiable pairs.
+"""Collectives and their differentiable pairs. `torch.compile` can trace all but the all-to-all.
 
 A tensor is *replicated* (equal on every rank), *partial* (the true value is the sum over the ranks) or
 *split* along a dimension. Going from one form to another has a mirror image in the backward pass:
@@ -9,6 +9,7 @@ A tensor is *replicated* (equal on every rank), *partial* (the true value is the
     split_over_group         keep the own slice        all-gather
     gather_from_group        all-gather                keep the own slice
     reduce_over_group        reduce-scatter            all-gather
+    exchange_over_group      all-to-all                all-to-all, the other way
 
 With one rank each of them returns its input.
 
@@ -72,6 +73,15 @@ def all_gather(tensor: Tensor, group: Group, dim: int = 0) -> Tensor:
 
 def reduce_scatter(tensor: Tensor, group: Group, dim: int) -> Tensor:
     return start_reduce_scatter(tensor, group, dim)()
+
+
+def all_to_all(tensor: Tensor, group: Group, sent: list[int], received: list[int]) -> Tensor:
+    """Send each rank the next `sent[rank]` rows, and join the `received[rank]` rows that come from each."""
+    if group is None or group.size() == 1:
+        return tensor
+    result = tensor.new_empty(sum(received), *tensor.shape[1:])
+    dist.all_to_all_single(result, tensor.contiguous(), received, sent, group=group)
+    return result
 
 
 def from_first_rank(tensor: Tensor, group: Group) -> Tensor:
@@ -154,3 +164,10 @@ def reduce_over_group(tensor: Tensor, group: Group, dim: int) -> Tensor:
     return _mirrored(
         tensor, group, partial(reduce_scatter, dim=dim), partial(all_gather, dim=dim), NEVER_REPLICATED
     )
+
+
+def exchange_over_group(tensor: Tensor, group: Group, sent: list[int], received: list[int]) -> Tensor:
+    """Split to split in another way: `all_to_all`, with each row's gradient sent back to where it was."""
+    there = partial(all_to_all, sent=sent, received=received)
+    back = partial(all_to_all, sent=received, received=sent)
+    return _mirrored(tensor, group, there, back, NEVER_REPLICATED)

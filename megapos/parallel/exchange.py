@@ -4,10 +4,9 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from megapos.parallel.collectives import all_gather
+from megapos.parallel.collectives import all_gather, all_to_all
 from megapos.parallel.grid import Group, group_rank, group_size
 from megapos.parallel.shard import Shard
 
@@ -89,9 +88,7 @@ class Exchange:
             return sent
         sent_counts = [len(values) for values in sent] + [0] * (self.size - len(sent))
         counts = counts + [0] * (self.size - len(counts))
-        received = like.new_empty(sum(counts))
-        dist.all_to_all_single(received, _joined(sent, like), counts, sent_counts, group=self.group)
-        return received.split(counts)
+        return all_to_all(_joined(sent, like), self.group, sent_counts, counts).split(counts)
 
 
 def _joined(tensors: Sequence[Tensor], like: Tensor) -> Tensor:

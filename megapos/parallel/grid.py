@@ -27,7 +27,7 @@ class Grid:
     Attributes:
         tensor: the ranks that hold the shards of the same layers.
         data: the ranks that hold the same shards and see different samples.
-        stage: the ranks of one pipeline stage, data-major.
+        stage: all the ranks of this rank's pipeline stage, ordered by data rank and then by tensor rank.
         ends: this rank and its counterpart at the other end of the pipeline; None on any other rank.
     """
 

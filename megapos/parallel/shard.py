@@ -9,6 +9,7 @@ from typing import Any, Self
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.types import Device
 
 from megapos.parallel.collectives import copy_to_group, gather_from_group
 from megapos.parallel.grid import Group, group_rank, group_size
@@ -73,6 +74,15 @@ class Shard:
         ranges = self.ranges(self.rank if rank is None else rank)
         return torch.cat([full[(*before, slice(own.start, own.stop))] for own in ranges], self.dim)
 
+    def copy_rows(self, local: Tensor, rows: Tensor, first_row: int) -> None:
+        """Copy into this rank's shard what it holds of some rows of the full tensor, with no copy between."""
+        ranges = self.ranges(self.rank)
+        for own, part in zip(ranges, local.split([len(own) for own in ranges], self.dim), strict=True):
+            if self.dim > 0:
+                part[first_row : first_row + len(rows)].copy_(rows.narrow(self.dim, own.start, len(own)))
+            elif (start := max(own.start, first_row)) < (stop := min(own.stop, first_row + len(rows))):
+                part[start - own.start : stop - own.start].copy_(rows[start - first_row : stop - first_row])
+
     def take_span(self, full: Any, span: range) -> Tensor:
         """A span of this rank's flattened shard. Only the rows that hold it are read.
 
@@ -117,7 +127,8 @@ class GroupModule(nn.Module):
     """A module that holds a process group, and declares in `shards` which of its parameters are split.
 
     Attributes:
-        sums_partial_gradients: a trainer switches this off if it sums them itself, in one message a step.
+        sums_partial_gradients: whether the backward pass sums the gradients of `partial_parameters` over the
+            group. A trainer switches this off if it sums them itself, in one message a step.
     """
 
     sums_partial_gradients = True
@@ -128,10 +139,12 @@ class GroupModule(nn.Module):
         self.shards: dict[str, Shard] = {}
         guard_state_dict(self)
 
-    def new_shard(self, name: str, shard: Shard) -> nn.Parameter:
+    def new_shard(
+        self, name: str, shard: Shard, device: Device = None, dtype: torch.dtype | None = None
+    ) -> nn.Parameter:
         """Declare the parameter `name`, and return uninitialised storage for this rank's share of it."""
         self.shards[name] = shard
-        return nn.Parameter(torch.empty(shard.local_shape(shard.rank)))
+        return nn.Parameter(torch.empty(shard.local_shape(shard.rank), device=device, dtype=dtype))
 
     def partial_parameters(self) -> list[nn.Parameter]:
         """Replicated parameters that each rank uses on different data, so that its gradient is partial."""
@@ -158,9 +171,9 @@ class GroupModule(nn.Module):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         memo[id(self.group)] = self.group  # a copy talks to the same ranks
-        twin = memo[id(self)] = type(self).__new__(type(self))
-        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
-        return twin._flag_shards()
+        duplicate = memo[id(self)] = type(self).__new__(type(self))
+        duplicate.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return duplicate._flag_shards()
 
 
 def full_shape(parameter: Tensor) -> tuple[int, ...]:
