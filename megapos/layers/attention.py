@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
+from torch.types import Device
 
 from megapos.layers.architecture import Architecture
 from megapos.layers.init import InitMethod, init_method_normal, scaled_init_method_normal
@@ -128,7 +129,13 @@ class Attention(nn.Module):
 
     @draws_by_name
     def __init__(
-        self, architecture: Architecture, group: Group = None, sequence_parallel: bool = False
+        self,
+        architecture: Architecture,
+        group: Group = None,
+        sequence_parallel: bool = False,
+        *,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         parts = tuple(
@@ -144,10 +151,20 @@ class Attention(nn.Module):
             group=group,
             init_method=init_method_normal(architecture.init_std),
             sequence_parallel=sequence_parallel,
+            device=device,
+            dtype=dtype,
             parts=parts,
         )
         self.query_norm, self.key_norm = (
-            Norm(architecture.head_dim, rms=True, eps=architecture.norm_eps, bias=False, group=group)
+            Norm(
+                architecture.head_dim,
+                rms=True,
+                eps=architecture.norm_eps,
+                bias=False,
+                group=group,
+                device=device,
+                dtype=dtype,
+            )
             if architecture.qk_norm
             else nn.Identity()
             for _ in range(2)
@@ -159,6 +176,8 @@ class Attention(nn.Module):
             group=group,
             init_method=output_init(architecture),
             sequence_parallel=sequence_parallel,
+            device=device,
+            dtype=dtype,
         )
 
     def forward(self, x: Tensor, sequences: Sequences, cache: LayerCache | None = None) -> Tensor:

@@ -7,6 +7,7 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.types import Device
 
 from megapos.layers.architecture import Architecture
 from megapos.layers.attention import Attention, LayerCache, Sequences, output_init
@@ -62,7 +63,13 @@ class MLP(nn.Module):
 
     @draws_by_name
     def __init__(
-        self, architecture: Architecture, group: Group = None, sequence_parallel: bool = False
+        self,
+        architecture: Architecture,
+        group: Group = None,
+        sequence_parallel: bool = False,
+        *,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         parts = (architecture.mlp_hidden,) * (2 if architecture.activation == "swiglu" else 1)
@@ -74,6 +81,8 @@ class MLP(nn.Module):
             group=group,
             init_method=init_method_normal(architecture.init_std),
             sequence_parallel=sequence_parallel,
+            device=device,
+            dtype=dtype,
             parts=parts,
         )
         self.down = RowParallelLinear(
@@ -83,6 +92,8 @@ class MLP(nn.Module):
             group=group,
             init_method=output_init(architecture),
             sequence_parallel=sequence_parallel,
+            device=device,
+            dtype=dtype,
         )
 
     def forward(self, x: Tensor) -> Tensor:

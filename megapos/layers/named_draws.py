@@ -65,10 +65,11 @@ def draws_by_name(constructor: Constructor) -> Constructor:
         if scope is None or torch.get_default_device().type == "meta":
             constructor(self, *arguments, **options)
             return
+        device = torch.device(options.pop("device", None) or CPU)
         with torch.device("meta"):
             constructor(self, *arguments, **options)
         for name, module in children_first(self, scope.name):
-            fill_blank(module, name, CPU, scope.current_seed)
+            fill_blank(module, name, device, scope.current_seed)
         scope.copies += 1
 
     construct.works_on_meta = True  # type: ignore[attr-defined]
