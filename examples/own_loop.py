@@ -12,6 +12,8 @@ from torch import Tensor, nn
 
 import megapos
 
+TEXT = torch.tensor(list(b"the layout changes the speed and the memory, never the result"))
+
 
 class NextByte(nn.Module):
     def __init__(self, group: dist.ProcessGroup | None) -> None:
@@ -32,12 +34,11 @@ class NextByte(nn.Module):
 
 def train(group: dist.ProcessGroup | None) -> list[float]:
     torch.manual_seed(0)  # the same seed and the same batch on every rank of the group
-    text = torch.tensor(list(b"the layout changes the speed and the memory, never the result"))
     model = NextByte(group)
     optimizer = torch.optim.AdamW(megapos.weight_decay_groups(model, 0.1), lr=0.003)
     losses = []
     for _ in range(40):
-        loss = model(text[:-1], text[1:])
+        loss = model(TEXT[:-1], TEXT[1:])
         loss.backward()
         megapos.clip_grad_norm_(model, 1.0)
         optimizer.step()
