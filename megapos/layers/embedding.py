@@ -3,8 +3,10 @@
 from typing import Any, Self
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 from torch.types import Device
 
 from megapos.layers.accumulation import sum_finder
@@ -143,11 +145,30 @@ class VocabParallelEmbedding(GroupModule):
         # The sizes of their tensors depend on the ids' values, so these two cannot be part of a graph.
         return torch.compiler.disable(run)(ids) if torch.compiler.is_compiling() else run(ids)
 
+    def _check_data_parallel(self) -> None:
+        """Refuse a `DistributedDataParallel` around this forward pass that would mishandle the table."""
+        wrapper = DistributedDataParallel._get_active_ddp_module()
+        if wrapper is None or not any(parameter is self.weight for parameter in wrapper._module_parameters):
+            return
+        ours = set() if self.group is None else set(dist.get_process_group_ranks(self.group))
+        if len(ours.intersection(dist.get_process_group_ranks(wrapper.process_group))) > 1:
+            raise ValueError(
+                "DistributedDataParallel over the ranks that shard this embedding takes its shards for "
+                "copies, and overwrites them; wrap only the rest of the model"
+            )
+        if self.sparse and self.weight.requires_grad:
+            raise ValueError(
+                "DistributedDataParallel takes sparse gradients only from torch's own embeddings; use "
+                "sparse=False, or shard the table over those ranks with replicated_ids=False, unwrapped"
+            )
+
     def _exchanging_forward(self, ids: Tensor) -> Tensor:
+        self._check_data_parallel()
         return look_up_at_owners(ids, self.shards["weight"], self._own_rows)
 
     def _sparse_forward(self, ids: Tensor) -> Tensor:
         """Other ranks' ids are left out. As row 0 they would enter the gradient, and SparseAdam move it."""
+        self._check_data_parallel()
         require_indices(ids, self.num_embeddings, "token id")
         flat, shape = ids.flatten(), (*ids.shape, self.embedding_dim)
         if group_size(self.group) == 1:

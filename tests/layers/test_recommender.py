@@ -83,6 +83,20 @@ def test_one_ranks_bad_id_is_named_on_every_rank(group):
 
 
 @on_ranks(2)
+def test_a_table_that_ddp_would_mishandle_is_refused(group):
+    ids, wrap = torch.tensor([group.rank()]), nn.parallel.DistributedDataParallel
+    with pytest.raises(ValueError, match="takes its shards for copies"):
+        wrap(VocabParallelEmbedding(8, 4, group=group, replicated_ids=False))(ids)
+    with pytest.raises(ValueError, match="use sparse=False"):
+        wrap(VocabParallelEmbedding(8, 4, sparse=True))(ids)
+
+    layer, dense = counterparts(group, 8, replicated_ids=False, sparse=True)
+    model = nn.Sequential(layer, nn.Linear(5, 1))
+    wrap._set_params_and_buffers_to_ignore_for_model(model, ["0.weight"])
+    assert_close(wrap(model)(ids), model[1](dense(ids)))
+
+
+@on_ranks(2)
 def test_both_kinds_of_lookup_run_inside_a_compiled_model(group):
     for options in ({"sparse": True}, {"replicated_ids": False}):
         (layer, dense), ids = counterparts(group, 7, **options), torch.tensor([6, 0, 6])
