@@ -2,8 +2,9 @@
 
 import importlib
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+
+from .commands.errors import errors_as_exit
 
 COMMANDS = {
     "train": "train a model; starts its own ranks",
@@ -23,16 +24,6 @@ USAGE = "\n".join(
         "\n`megapos COMMAND --help` describes one.",
     ]
 )
-
-
-@contextmanager
-def errors_as_exit() -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, OSError) as error:
-        sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -12,12 +12,12 @@ from hydra.core.override_parser.types import Override
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from ..cli import errors_as_exit
 from ..launch import forks
 from ..launch.console import expendable_console
 from ..settings.compose import CONFIG_NAME, CONFIG_PACKAGE, brief_errors, quoted, stated_in_job
 from ..settings.config import Config
 from ..storage.run_folder import RunFolder, new_name
+from .errors import errors_as_exit
 
 # The run folder is ours to make, and Hydra adds nothing to it or to the terminal. They are overrides, so
 # that they hold for a user's own primary config too.

@@ -47,7 +47,7 @@ def signals_blocked() -> Iterator[None]:
 @functools.cache
 def warm_up() -> None:
     """Start a server that imports torch and DeepSpeed once, in the background, and forks CPU ranks."""
-    multiprocessing.set_forkserver_preload([f"{__package__}.preload"])
+    multiprocessing.set_forkserver_preload(["megapos.train.preload"])
     with signals_blocked(), tuned_allocator():
         forkserver.ensure_running()
     atexit.register(os.kill, forkserver._forkserver._forkserver_pid, signal.SIGKILL)  # type: ignore[attr-defined]
