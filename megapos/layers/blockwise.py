@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses import FakeTensor
 from torch.utils._pytree import tree_leaves
 
 from megapos.parallel.shard import Shard
@@ -38,7 +39,7 @@ GIVES_SAME_VALUES = {Tensor.detach, Tensor.data.__get__}  # type: ignore[attr-de
 
 def fill_shard(parameter: Tensor, shard: Shard, init_method: Callable[[Tensor], object]) -> None:
     """Give `parameter` its shard of what `init_method` makes of an fp32 tensor of the full shape."""
-    if math.prod(shard.shape) <= BLOCK_ELEMENTS:
+    if math.prod(shard.shape) <= BLOCK_ELEMENTS or isinstance(parameter, FakeTensor):
         full = _empty(shard.shape)
     else:
         full = _empty(()).expand(shard.shape).as_subclass(_StandIn)

@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from megapos import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding, full_state_dict
@@ -96,6 +97,11 @@ def test_blocks_of_the_real_size_give_the_values_of_one_full_draw():
     expected = torch.empty(2001, 401).normal_(std=0.02)
     torch.manual_seed(0)
     assert torch.equal(VocabParallelEmbedding(2001, 401).weight, expected)
+
+
+def test_a_large_layer_can_be_built_of_fake_tensors():
+    with FakeTensorMode():
+        assert ColumnParallelLinear(1000, 2000).weight.shape == (2000, 1000)
 
 
 class Allocations(TorchDispatchMode):
