@@ -44,15 +44,17 @@ def test_gathered_output_equals_a_linear(group, parts):
     assert_same_pass(layer, dense, (2, 3, 5))
 
 
-@pytest.mark.parametrize("sliced", [False, True])
+@pytest.mark.parametrize("sequence_parallel", [False, True])
 @on_ranks(None, 2)
-def test_outputs_may_be_changed_in_place(group, sliced):
+def test_outputs_may_be_changed_in_place(group, sequence_parallel):
     for bias in (True, False):
-        sharded, dense = pair(group, bias=bias, sequence_parallel=sliced)
+        sharded, dense = pair(group, bias=bias, sequence_parallel=sequence_parallel)
         for model in (sharded, dense):
             model[1] = nn.ReLU(inplace=True)
             model.append(nn.ReLU(inplace=True))
-        assert_same_pass(sharded, dense, (2, 4, 5), lambda x: own(x, group if sliced else None, -2))
+        assert_same_pass(
+            sharded, dense, (2, 4, 5), lambda x: own(x, group if sequence_parallel else None, -2)
+        )
 
 
 @pytest.mark.parametrize("backend", [None, "aot_eager", pytest.param("inductor", marks=pytest.mark.inductor)])
