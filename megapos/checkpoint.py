@@ -5,10 +5,12 @@ A checkpoint is data alone: JSON and safetensors. Nothing that it names is ever 
 
 import hashlib
 import json
+import math
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from types import NoneType
 from typing import Any
 
 import xxhash
@@ -17,7 +19,20 @@ from torch import Tensor
 
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
-MANIFEST_TYPES = {"step": int, "config": dict, "data": dict, "files": dict}
+# The JSON types of each field of `Manifest`. Those that are not required have their default where missing.
+REQUIRED_TYPES: dict[str, tuple[type, ...]] = {
+    "step": (int,),
+    "config": (dict,),
+    "data": (dict,),
+    "files": (dict,),
+}
+OPTIONAL_TYPES: dict[str, tuple[type, ...]] = {
+    "directory": (str, NoneType),
+    "val_loss": (float, int, NoneType),
+    "skipped_steps": (int,),
+    "seconds": (float, int),
+    "callbacks": (dict,),
+}
 
 
 class DamagedError(ValueError):
@@ -56,17 +71,35 @@ def manifest_checksum(manifest: dict[str, Any]) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(content, sort_keys=True).encode())
 
 
-@dataclass(frozen=True)
-class Checkpoint:
-    folder: Path
-    manifest: dict[str, Any]
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    """What a checkpoint says about itself, in `manifest.json`.
+
+    Attributes:
+        config: the run's resolved config, as nested dicts.
+        data: what the run's data was. Whatever else it holds, `tokenizer` is the tokenizer's identity.
+        directory: the folder from which the config's relative paths lead. Version 1 did not record it.
+        val_loss: None unless this step was validated.
+        skipped_steps, seconds: totals of the run so far.
+        callbacks: for each callback that has a state, by name, its `_target_` and that `state` as YAML.
+        files: the checksum of each other file, by name.
+    """
+
+    format_version: int = FORMAT_VERSION
+    step: int
+    config: dict[str, Any]
+    data: dict[str, Any]
+    directory: str | None = None
+    val_loss: float | None = None
+    skipped_steps: int = 0
+    seconds: float = 0.0
+    callbacks: dict[str, dict[str, str]] = field(default_factory=dict)
+    files: dict[str, str] = field(default_factory=dict)
 
     @classmethod
-    def open(cls, folder: Path) -> "Checkpoint":
-        """Read and check the manifest. `damage` checks the other files."""
-        path = folder / MANIFEST
+    def read(cls, path: Path) -> "Manifest":
         try:
-            manifest = json.loads(path.read_bytes())
+            stored = json.loads(path.read_bytes())
         except (
             FileNotFoundError,
             NotADirectoryError,
@@ -75,30 +108,59 @@ class Checkpoint:
             RecursionError,
         ) as error:
             raise DamagedError(f"{path} is missing or is not JSON") from error
-        if not isinstance(manifest, dict) or manifest.get("checksum") != manifest_checksum(manifest):
+        if not isinstance(stored, dict) or stored.get("checksum") != manifest_checksum(stored):
             raise DamagedError(f"{path} does not match its checksum")
-        if type(version := manifest.get("format_version")) is not int or version < 1:
+        if type(version := stored.get("format_version")) is not int or version < 1:
             raise DamagedError(f"{path} has no valid format_version")
         if version > FORMAT_VERSION:
             raise ValueError(
-                f"{folder} has format version {version}, and this megapos reads up to "
+                f"{path.parent} has format version {version}, and this megapos reads up to "
                 f"{FORMAT_VERSION}; upgrade megapos"
             )
-        for key, kind in MANIFEST_TYPES.items():
-            if type(manifest.get(key)) is not kind:
+        types = REQUIRED_TYPES | {key: allowed for key, allowed in OPTIONAL_TYPES.items() if key in stored}
+        for key, allowed in types.items():
+            if type(stored.get(key)) not in allowed:
                 raise DamagedError(f"{path} has no valid {key}")
-        if any(Path(name).name != name for name in manifest["files"]):
+        if any(Path(name).name != name for name in stored["files"]):
             raise DamagedError(f"{path} names a file outside its folder")
-        return cls(folder, manifest)
+        return cls(format_version=version, **{key: stored[key] for key in types})
+
+    def to_json(self) -> str:
+        """The file's text, with its checksum."""
+        stored = json.loads(json.dumps(asdict(self)))  # as a reader will see it: every key is a string
+        if not self.callbacks:
+            del stored["callbacks"]
+        return json.dumps(stored | {"checksum": manifest_checksum(stored)}, indent=1) + "\n"
+
+    @property
+    def has_diverged(self) -> bool:
+        """Version 1 saved checkpoints whose validation loss was not finite."""
+        return isinstance(self.val_loss, float) and not math.isfinite(self.val_loss)
+
+    @property
+    def tokenizer_identity(self) -> str | None:
+        """None if nobody named the tokenizer that made the run's token ids."""
+        return self.data["tokenizer"]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    manifest: Manifest
+
+    @classmethod
+    def open(cls, folder: Path) -> "Checkpoint":
+        """Read and check the manifest. `damage` checks the other files."""
+        return cls(folder, Manifest.read(folder / MANIFEST))
 
     @property
     def step(self) -> int:
-        return self.manifest["step"]
+        return self.manifest.step
 
     def damage(self, share: slice = slice(None)) -> list[str]:
         """What is wrong with the files, or with a share of them."""
         problems = []
-        for name, checksum in list(self.manifest["files"].items())[share]:
+        for name, checksum in list(self.manifest.files.items())[share]:
             if not (path := self.folder / name).is_file():
                 problems.append(f"{path} is missing")
             elif file_checksum(path) != checksum:
@@ -107,7 +169,7 @@ class Checkpoint:
 
     def tensors(self, kind: str) -> dict[str, StoredTensor]:
         """The full tensors of the `model` or of the `optimizer`."""
-        return open_tensors(self.folder / name for name in self.manifest["files"] if name.startswith(kind))
+        return open_tensors(self.folder / name for name in self.manifest.files if name.startswith(kind))
 
 
 def checkpoint_folders(run_dir: Path) -> list[Path]:

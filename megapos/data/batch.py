@@ -1,7 +1,7 @@
 """What a model is given for one micro-batch."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
@@ -18,6 +18,11 @@ class Batch:
         document_ids: `[samples, context]`, equal within a document; None lets attention cross documents.
         selected: the flat positions that have a target, so that the head can skip the rest; None for all.
         first_sample: the index of the first row in the whole run. Dropout is keyed on it.
+        attention_mask: `[samples, context]`, True for a token and False for the padding after it; None if
+            the rows are packed. It is for a model's own pooling or statistics. Attention does not need it:
+            a causal model never sees later padding, and for any other it is a document of its own.
+        token_type_ids: `[samples, context]`, BERT's segments; None for all 0.
+        extras: further tensors by name, such as weights or labels, each with a row for each sample.
     """
 
     tokens: Tensor
@@ -25,8 +30,11 @@ class Batch:
     document_ids: Tensor | None = None
     selected: Tensor | None = None
     first_sample: int = 0
+    attention_mask: Tensor | None = None
+    token_type_ids: Tensor | None = None
+    extras: dict[str, Tensor] = field(default_factory=dict)
 
     def map(self, move: Callable[[Tensor], Tensor]) -> "Batch":
         """The same batch with `move` applied to each tensor."""
         moved: dict = {name: move(value) for name, value in vars(self).items() if isinstance(value, Tensor)}
-        return replace(self, **moved)
+        return replace(self, **moved, extras={name: move(value) for name, value in self.extras.items()})

@@ -1,6 +1,6 @@
 """The `data.` settings of a run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 FORMATS = ("text", "jsonl", "csv", "tsv", "parquet")
@@ -64,6 +64,15 @@ class DataConfig:
 
     token_dtype: str | None = None
     """The type of the tokens in a `.bin` file that has no header. None is `uint16`."""
+
+    _target_: str | None = None
+    """Your own dataset class, with `__len__` and `__getitem__`, in place of `train`."""
+
+    args: dict[str, Any] = field(default_factory=dict)
+    """Keyword arguments for `_target_`."""
+
+    val_args: dict[str, Any] = field(default_factory=dict)
+    """Arguments that replace some of `args`, to build `_target_` a second time for validation."""
 
     @property
     def text_options(self) -> TextOptions:

@@ -12,7 +12,8 @@ from .corpus import Corpus
 from .formats import is_token_file
 from .framing import Frame
 from .indexed import Metadata
-from .objectives import CausalLM, FramedMaskedLM, MaskedLM, Objective
+from .masking import Masking
+from .objectives import CausalObjective, FramedMaskedObjective, MaskedObjective, Objective
 from .opening import (
     corpus_notes,
     open_corpus,
@@ -23,7 +24,7 @@ from .opening import (
     val_sources,
 )
 from .order import keyed_hash, sample_order, seed_key
-from .sources import Source, find_sources, refuse_repeats
+from .sources import CorpusFiles, find_sources, refuse_repeats
 from .tokenizer import Tokenizer, load_tokenizer
 
 DEFAULT_VAL_FRACTION, DEFAULT_VAL_TOKENS = 0.02, 1_000_000
@@ -44,7 +45,9 @@ def tokenizer_for(config: DataConfig) -> Tokenizer:
 
 
 def knows_tokenizer(config: DataConfig) -> bool:
-    """False for token files that record no tokenizer and have not been given one: their ids are not text."""
+    """False for token files, or a dataset of the user's, whose tokenizer is neither recorded nor named."""
+    if config._target_ is not None:
+        return config.tokenizer is not None
     return tokenizer_is_known(train_sources(config), config)
 
 
@@ -81,15 +84,13 @@ class Validation:
         return cls(corpora, objective, config.val_samples)
 
     def batch(self, first_sample: int, count: int) -> Batch:
-        """`count` rows. What lies past the end is padding, which has no targets and is not attended to."""
-        numbers = np.array(
-            [i * self._windows // self.samples for i in range(first_sample, first_sample + count)]
-        )
-        sources = np.searchsorted(self._edges, numbers, side="right") - 1
+        """`count` rows, or fewer at the end."""
+        stop = min(first_sample + count, self.samples)
+        numbers = np.array([i * self._windows // self.samples for i in range(first_sample, stop)], np.int64)
+        owners = np.searchsorted(self._edges, numbers, side="right") - 1
         windows = [
-            (self.corpora[source], int(number - self._edges[source]))
-            for source, number in zip(sources, numbers, strict=True)
-            if number < self._windows
+            (self.corpora[owner], int(number - self._edges[owner]))
+            for owner, number in zip(owners, numbers, strict=True)
         ]
         return self._objective.batch(windows, keyed_hash(seed_key(0), numbers), first_sample)
 
@@ -168,7 +169,7 @@ class Dataset:
         return self._objective.batch(list(zip(corpora, samples.tolist(), strict=True)), keys, first_sample)
 
     def validation_batch(self, first_sample: int, count: int) -> Batch:
-        """`count` rows of the validation split, padded past its end."""
+        """`count` rows of the validation split, or fewer at its end."""
         return self.validation.batch(first_sample, count)
 
 
@@ -178,7 +179,7 @@ def _held_out(tokens: int, fraction: float | None) -> int:
 
 
 def _objective(
-    sources: list[Source],
+    sources: list[CorpusFiles],
     config: DataConfig,
     tokenizer: Tokenizer,
     context: int,
@@ -189,28 +190,14 @@ def _objective(
     known = tokenizer_is_known(sources, config)
     end_of_text_id = tokenizer.end_of_text_id if known else None
     if not masked:
-        return CausalLM(context, isolate, end_of_text_id)
-    if not known:  # then the model's last id serves as [MASK]
-        return MaskedLM(
-            context, isolate, None, config.mask_rate, vocab_size, {vocab_size - 1}, vocab_size - 1
-        )
-    if tokenizer.mask_id is None:
-        raise ValueError(
-            f"data.tokenizer={tokenizer.name} has no [MASK] token, which masked LM needs; "
-            "use bytes, or a BERT tokenizer such as google-bert/bert-base-uncased"
-        )
-    if vocab_size < tokenizer.vocab_size:
-        raise ValueError(
-            f"model.vocab_size={vocab_size} is too small for masked LM, which may put in any token of "
-            f"{tokenizer.name}; use {tokenizer.vocab_size} or more"
-        )
-    masking = config.mask_rate, tokenizer.vocab_size, tokenizer.special_ids, tokenizer.mask_id
+        return CausalObjective(context, isolate, end_of_text_id)
+    masking = Masking.of(tokenizer if known else None, config.mask_rate, vocab_size)
     frame = Frame(tokenizer.opening_ids, tokenizer.closing_ids, tokenizer.end_of_text_id)
-    if not len(frame):
-        return MaskedLM(context, isolate, end_of_text_id, *masking)
+    if not known or not len(frame):
+        return MaskedObjective(context, isolate, end_of_text_id, masking)
     if context <= len(frame):
         raise ValueError(
             f"model.context={context} leaves no room for text within the {len(frame)} tokens that "
             f"{tokenizer.name} puts around it; use {len(frame) + 1} or more"
         )
-    return FramedMaskedLM(context, isolate, end_of_text_id, *masking, frame, cache_folder(config))
+    return FramedMaskedObjective(context, isolate, end_of_text_id, masking, frame, cache_folder(config))

@@ -1,9 +1,8 @@
 """Turns windows of a corpus into inputs and targets, for causal and for masked language modelling."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +11,7 @@ import torch
 from .batch import IGNORE, Batch
 from .corpus import Corpus
 from .framing import Frame, Slots
-from .order import keyed_hash
+from .masking import Masking
 from .token_file import verified_reads
 
 Window = tuple[Corpus, int]  # a corpus, and the number of a window in it
@@ -44,15 +43,16 @@ class Objective(ABC):
 
     @abstractmethod
     def batch(self, windows: Sequence[Window], keys: np.ndarray, first_sample: int) -> Batch:
-        """A row for each of `keys`, which seed its randomness. Rows that have no window are padding."""
+        """A row for each window. Its entry in `keys` seeds its randomness."""
 
     def count(self, corpus: Corpus, *, partial: bool) -> int:
         """How many whole windows `corpus` has, plus the last `partial` one if that has a target."""
         whole, rest = divmod(max(len(corpus) - (self.width - self.stride), 0), self.stride)
         return whole + (partial and rest > 0)
 
-    def _read(self, windows: Sequence[Window], rows: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _read(self, windows: Sequence[Window]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """`[rows, width]` each: the tokens, which of them are real, and where documents begin."""
+        rows = len(windows)
         tokens = np.zeros((rows, self.width), np.int64)
         begins = np.zeros((rows, self.width), bool)
         lengths = np.zeros((rows, 1), np.int64)
@@ -66,7 +66,7 @@ class Objective(ABC):
 
 
 @dataclass(frozen=True)
-class CausalLM(Objective):
+class CausalObjective(Objective):
     """Each token predicts the next. Windows share one token, so that none goes unpredicted."""
 
     @property
@@ -79,7 +79,7 @@ class CausalLM(Objective):
 
     def batch(self, windows: Sequence[Window], keys: np.ndarray, first_sample: int) -> Batch:
         with verified_reads():
-            tokens, real, begins = self._read(windows, len(keys))
+            tokens, real, begins = self._read(windows)
         return Batch(  # padding needs no mask: it comes last, and attention only looks back
             tokens=torch.from_numpy(tokens[:, :-1].copy()),
             targets=torch.from_numpy(np.where(real[:, 1:], tokens[:, 1:], IGNORE)),
@@ -89,20 +89,10 @@ class CausalLM(Objective):
 
 
 @dataclass(frozen=True)
-class MaskedLM(Objective):
-    """BERT's objective. Of the chosen tokens, 80% become `[MASK]`, 10% a random token and 10% stay.
+class MaskedObjective(Objective):
+    """BERT's objective: some tokens are hidden by `masking`, and are predicted from the rest."""
 
-    Attributes:
-        rate: the chance that a token is chosen. As in BERT, a row has at least one.
-        vocab_size: random tokens are below this.
-        special_ids: are never chosen, and never put in as a random token.
-        mask_id: stands in for a hidden token.
-    """
-
-    rate: float
-    vocab_size: int
-    special_ids: Collection[int]
-    mask_id: int
+    masking: Masking
 
     @property
     def stride(self) -> int:
@@ -114,42 +104,21 @@ class MaskedLM(Objective):
 
     def batch(self, windows: Sequence[Window], keys: np.ndarray, first_sample: int) -> Batch:
         with verified_reads():
-            tokens, real, begins = self._read(windows, len(keys))
+            tokens, real, begins = self._read(windows)
         begins[:, 1:] |= real[:, :-1] & ~real[:, 1:]  # padding is a document of its own
 
-        bits = keyed_hash(keys[:, None], np.arange(self.context))
-        eligible = real & ~self._is_special.take(tokens, mode="clip")
-        score = bits / 2.0**64
-        score[~eligible] = np.inf
-        chosen = eligible & (score <= np.maximum(self.rate, score.min(1, keepdims=True)))
-
-        selected = np.flatnonzero(chosen)
-        bits, hidden = bits.take(selected), tokens.take(selected)
-        targets = np.full_like(tokens, IGNORE)
-        targets.put(selected, hidden)
-        fate = keyed_hash(bits, 0) % 10
-        random = self._ordinary_ids[keyed_hash(bits, 1) % len(self._ordinary_ids)]
-        tokens.put(selected, np.where(fate < 8, self.mask_id, np.where(fate == 8, random, hidden)))
+        targets = self.masking.hide(tokens, real, keys)
         return Batch(
             tokens=torch.from_numpy(tokens),
             targets=torch.from_numpy(targets),
             document_ids=torch.from_numpy(begins.cumsum(1)) if self.isolate or not real.all() else None,
-            selected=torch.from_numpy(selected),
+            selected=torch.from_numpy(np.flatnonzero(targets != IGNORE)),
             first_sample=first_sample,
         )
 
-    @cached_property
-    def _is_special(self) -> np.ndarray:
-        """For each id. The last entry, False, stands for those of a model that has more ids."""
-        return np.isin(np.arange(self.vocab_size + 1), list(self.special_ids))
-
-    @cached_property
-    def _ordinary_ids(self) -> np.ndarray:
-        return np.setdiff1d(np.arange(self.vocab_size), list(self.special_ids))
-
 
 @dataclass(frozen=True)
-class FramedMaskedLM(MaskedLM):
+class FramedMaskedObjective(MaskedObjective):
     """Masked LM for a tokenizer that frames its inputs. An input is a document's part of a row if documents
     are isolated, and otherwise the whole row. `framing.py` explains the windows.
 
@@ -170,7 +139,8 @@ class FramedMaskedLM(MaskedLM):
         whole, rest = divmod(len(self._slots_of(corpus) if self.isolate else corpus), self.stride)
         return whole + (partial and rest > 0)
 
-    def _read(self, windows: Sequence[Window], rows: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _read(self, windows: Sequence[Window]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        rows = len(windows)
         tokens = np.zeros((rows, self.context), np.int64)
         begins = np.zeros((rows, self.context), bool)
         lengths = np.zeros((rows, 1), np.int64)

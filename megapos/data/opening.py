@@ -10,22 +10,22 @@ from .corpus import Corpus
 from .default_corpus import default_corpus
 from .formats import IDX, beside, is_token_file, require_records
 from .indexed import IndexedFile, Metadata, open_token_file
-from .sources import Source, find_sources
+from .sources import CorpusFiles, find_sources
 from .token_file import TokenFile
 from .tokenizer import Tokenizer
 
 
-def train_sources(config: DataConfig) -> list[Source]:
+def train_sources(config: DataConfig) -> list[CorpusFiles]:
     if config.train is None:
-        return [Source("the default corpus", 1, [[default_corpus(cache_folder(config))]], built_in=True)]
+        return [CorpusFiles("the default corpus", 1, [[default_corpus(cache_folder(config))]], built_in=True)]
     return find_sources("data.train", config.train)
 
 
-def val_sources(config: DataConfig) -> list[Source]:
+def val_sources(config: DataConfig) -> list[CorpusFiles]:
     return [] if config.val is None else find_sources("data.val", config.val)
 
 
-def open_corpus(source: Source, config: DataConfig, tokenizer: Tokenizer, vocab_size: int) -> Corpus:
+def open_corpus(source: CorpusFiles, config: DataConfig, tokenizer: Tokenizer, vocab_size: int) -> Corpus:
     """Check every file, and tokenize raw text that is not in the cache yet."""
     options = config.text_options
     if source.built_in:
@@ -71,7 +71,7 @@ def _open_file(path: Path, config: DataConfig, tokenizer: Tokenizer, vocab_size:
     return file
 
 
-def refuse_unused_settings(sources: Sequence[Source], config: DataConfig) -> None:
+def refuse_unused_settings(sources: Sequence[CorpusFiles], config: DataConfig) -> None:
     """Raise for a stated key, format or width that applies to none of the files."""
     paths = [path for source in sources if not source.built_in for path in source.paths]
     if config.text_key != DataConfig.text_key:
@@ -113,7 +113,7 @@ def refuse_copies(train: Sequence[Corpus], val: Sequence[Corpus]) -> None:
                 )
 
 
-def tokenizer_is_known(sources: Sequence[Source], config: DataConfig) -> bool:
+def tokenizer_is_known(sources: Sequence[CorpusFiles], config: DataConfig) -> bool:
     """False for token files that nobody has named a tokenizer for. Raises if the run cannot do without."""
     paths = [path for source in sources for path in source.paths]
     tokens = list(filter(is_token_file, paths))

@@ -18,8 +18,8 @@ from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
 from .config import TextOptions
 from .documents import RawFile
 from .formats import BIN, IDX, META, beside
+from .fragments import Fragment, UnbrokenTextError, cut
 from .indexed import IndexedFile, Metadata, write_index
-from .pieces import Piece, UnbrokenTextError, cut
 from .tokenizer import Tokenizer
 
 BATCH_SIZE = min(os.cpu_count() or 1, 64) << 17  # characters
@@ -77,14 +77,14 @@ def prepare(
 
 def _batches(
     files: Iterable[RawFile], tokenizer: Tokenizer, options: TextOptions, report: Callable[[int], None]
-) -> Iterator[list[Piece]]:
-    batch: list[Piece] = []
+) -> Iterator[list[Fragment]]:
+    batch: list[Fragment] = []
     size = done = 0
     for file in files:
         try:
-            for piece in cut(file.blocks(), tokenizer, options.special_tokens):
-                batch.append(piece)
-                size += len(piece.text) + 16  # even an empty piece takes memory
+            for fragment in cut(file.blocks(), tokenizer, options.special_tokens):
+                batch.append(fragment)
+                size += len(fragment.text) + 16  # even an empty fragment takes memory
                 if size >= BATCH_SIZE:
                     yield batch
                     batch, size = [], 0
@@ -97,7 +97,7 @@ def _batches(
 
 
 def _encode_all(
-    batches: Iterable[list[Piece]], tokenizer: Tokenizer, options: TextOptions
+    batches: Iterable[list[Fragment]], tokenizer: Tokenizer, options: TextOptions
 ) -> Iterator[Encoded]:
     with ThreadPoolExecutor(IN_FLIGHT) as pool:
         pending: deque[Future[Encoded]] = deque()
@@ -108,23 +108,23 @@ def _encode_all(
         yield from (future.result() for future in pending)
 
 
-def _encode(batch: list[Piece], tokenizer: Tokenizer, special_tokens: str) -> Encoded:
-    tokens, lengths = tokenizer.encode_batch([piece.text for piece in batch], special_tokens)
+def _encode(batch: list[Fragment], tokenizer: Tokenizer, special_tokens: str) -> Encoded:
+    tokens, lengths = tokenizer.encode_batch([fragment.text for fragment in batch], special_tokens)
     starts = np.cumsum([0, *lengths])
     repeated: list[int] = []
-    for i, piece in enumerate(batch):
-        if piece.overlap:
-            count = len(tokenizer.encode(piece.text[0], special_tokens))
+    for i, fragment in enumerate(batch):
+        if fragment.overlap:
+            count = len(tokenizer.encode(fragment.text[0], special_tokens))
             repeated.extend(range(starts[i], starts[i] + count))
             lengths[i] -= count
-    ends = np.cumsum(lengths, dtype=np.int64)[[piece.last for piece in batch]]
-    spelled = sum(piece.spelled_end for piece in batch)
+    ends = np.cumsum(lengths, dtype=np.int64)[[fragment.last for fragment in batch]]
+    spelled = sum(fragment.spelled_end for fragment in batch)
     if special_tokens == "parse":
         spelled += _count_spelled(batch, tokens, tokenizer)
     return Encoded(np.delete(tokens, repeated) if repeated else tokens, ends, spelled)
 
 
-def _count_spelled(batch: list[Piece], tokens: np.ndarray, tokenizer: Tokenizer) -> int:
+def _count_spelled(batch: list[Fragment], tokens: np.ndarray, tokenizer: Tokenizer) -> int:
     """The ids alone would also count each `[UNK]` that stands for an unknown word."""
     highest = int(tokens.max(initial=0))
     possible = [token for token in tokenizer.special_ids - {tokenizer.end_of_text_id} if token <= highest]
@@ -132,7 +132,7 @@ def _count_spelled(batch: list[Piece], tokens: np.ndarray, tokenizer: Tokenizer)
         return 0
     present = np.unique(tokens[np.isin(tokens, possible)])
     spellings = [tokenizer.decode([token]).strip() for token in present]
-    return sum(piece.text.count(spelling) for spelling in filter(None, spellings) for piece in batch)
+    return sum(fragment.text.count(spelling) for spelling in filter(None, spellings) for fragment in batch)
 
 
 def _write(batches: Iterable[Encoded], path: Path, tokenizer: Tokenizer, options: TextOptions) -> Metadata:

@@ -39,6 +39,8 @@ def describe_data(data: Dataset) -> dict[str, Any]:
 
 def data_differences(recorded: Record, data: Dataset) -> list[str]:
     """How `data` differs from a checkpoint's record of any version, as phrases. Moving files is no change."""
+    if "class" in recorded:
+        return [f"the run trained on data._target_={recorded['class']}, and not on files"]
     now, settings = describe_data(data), recorded.get("settings", {})
     found = []
     if now["tokenizer"] is None:

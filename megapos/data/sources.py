@@ -20,7 +20,7 @@ PAPERS = re.compile(
 
 
 @dataclass(frozen=True)
-class Source:
+class CorpusFiles:
     """One corpus of a blend.
 
     Attributes:
@@ -40,7 +40,7 @@ class Source:
         return [path for entry in self.entries for path in entry]
 
 
-def find_sources(key: str, value: Any) -> list[Source]:
+def find_sources(key: str, value: Any) -> list[CorpusFiles]:
     """The corpora that the setting `key=value` names: one, unless it is a weighted list."""
     items = _as_list(value)
     if all(map(_is_number, items)) or not any(map(_is_number, items)):  # folders may be called 2023, 2024
@@ -53,12 +53,12 @@ def find_sources(key: str, value: Any) -> list[Source]:
     return [_source(key, weight, corpus) for weight, corpus in zip(weights, corpora, strict=True)]
 
 
-def _source(key: str, weight: float, value: Any) -> Source:
+def _source(key: str, weight: float, value: Any) -> CorpusFiles:
     names = _as_list(value)
     if not names or not all(isinstance(name, str | os.PathLike | int) for name in names):
         raise ValueError(f"{key}={value} must be a path, a list of paths, or a blend like [3,web,1,books]")
     try:
-        return Source(f"{key}={value}", weight, [find_files(str(name)) for name in names])
+        return CorpusFiles(f"{key}={value}", weight, [find_files(str(name)) for name in names])
     except ValueError as error:
         raise ValueError(f"{key}: {error}") from None
 
@@ -158,9 +158,9 @@ def _bin_of(path: Path) -> Path:
     return path
 
 
-def refuse_repeats(sources: Iterable[Source]) -> None:
+def refuse_repeats(sources: Iterable[CorpusFiles]) -> None:
     """Raise if a file is named twice, which would put validation text into training."""
-    seen: dict[Path, Source] = {}
+    seen: dict[Path, CorpusFiles] = {}
     for source in sources:
         for path in source.paths:
             if (real := path.resolve()) in seen:

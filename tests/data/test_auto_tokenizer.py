@@ -11,7 +11,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from transformers import AutoConfig, AutoTokenizer
 
-from megapos.data import documents, pieces
+from megapos.data import documents, fragments
 from megapos.data.tokenizer import load_tokenizer
 from tests.data.samples import PROSE, dataset, json_lines, prepared
 
@@ -69,7 +69,7 @@ def test_training_documents_get_its_ids_and_end_once(pair, tmp_path):
     for document in ["red cat runs", "green dog", "one", " two", texts[-1]]:
         ids = theirs(document, verbose=False).input_ids
         expected += ids if ids[-1] == ours.end_of_text_id else [*ids, ours.end_of_text_id]
-    with patch.object(documents, "BLOCK_SIZE", 7), patch.object(pieces, "PIECE_SIZE", 40):
+    with patch.object(documents, "BLOCK_SIZE", 7), patch.object(fragments, "FRAGMENT_SIZE", 40):
         source = json_lines(tmp_path / "x.jsonl", texts)
         assert prepared(tmp_path / "out", source, "--tokenizer", ours.name) == expected
 

@@ -48,8 +48,9 @@ def test_training_and_validation_share_out_the_corpus(tmp_path_factory, size, co
     source = nanogpt(tmp_path_factory.mktemp("cover") / "x.bin", range(size))
     data = dataset(source, context=context, val_fraction=fraction)
     cut = size - round(size * fraction)
-    batches = [data.validation_batch(first, rows) for first in range(0, data.validation_samples + rows, rows)]
-    assert all(batch.tokens.shape == batch.targets.shape == (rows, context) for batch in batches)
+    batches = [data.validation_batch(first, rows) for first in range(0, data.validation_samples, rows)]
+    assert all(batch.tokens.shape == batch.targets.shape == (rows, context) for batch in batches[:-1])
+    assert sum(len(batch.tokens) for batch in batches) == data.validation_samples
     assert [target for batch in batches for target in targets(batch)] == list(range(cut + 1, size))
     samples = (cut - 1) // context
     epoch = data.train_batch(samples, samples)

@@ -51,7 +51,7 @@ def test_padding_is_a_document_of_its_own_and_has_no_targets(isolate, documents,
     train, val = json_lines(tmp_path / "a.jsonl", [PROSE]), json_lines(tmp_path / "b.jsonl", ["a", "b"])
     data = dataset(train, val=val, context=6, masked=True, isolate_documents=isolate, mask_rate=1.0)
     batch = data.validation_batch(0, 2)
-    assert batch.targets.tolist() == [[97, IGNORE, 98, IGNORE, IGNORE, IGNORE], [IGNORE] * 6]
+    assert batch.targets.tolist() == [[97, IGNORE, 98, IGNORE, IGNORE, IGNORE]]
     assert batch.tokens[0, [1, 3]].tolist() == [END, END]
     assert batch.document_ids[0].tolist() == documents
 

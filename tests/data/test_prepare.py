@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pyarrow import parquet
 
-from megapos.data import documents, pieces, prepare
+from megapos.data import documents, fragments, prepare
 from megapos.data.tokenizer import load_tokenizer
 from tests.data.samples import PROSE, byte_tokens, json_lines, prepared
 
@@ -106,7 +106,7 @@ def test_the_sizes_of_pieces_and_batches_change_nothing(tmp_path_factory, texts,
     folder = tmp_path_factory.mktemp("sizes")
     source = json_lines(folder / "in.jsonl", texts)
     with (
-        patch.multiple(pieces, PIECE_SIZE=piece),
+        patch.multiple(fragments, FRAGMENT_SIZE=piece),
         patch.object(documents, "BLOCK_SIZE", piece),
         patch.object(prepare, "BATCH_SIZE", batch),
     ):
@@ -120,7 +120,7 @@ def test_a_long_text_streams_to_the_tokens_of_the_whole(family, small_tokenizers
     tokenizer, text = load_tokenizer(name), PROSE * 100 + "brownfox" * 99
     (tmp_path / "in.txt").write_bytes(text.encode())
     monkeypatch.setattr(documents, "BLOCK_SIZE", 97)
-    monkeypatch.setattr(pieces, "PIECE_SIZE", 50)
+    monkeypatch.setattr(fragments, "FRAGMENT_SIZE", 50)
     tokens = prepared(tmp_path / "out", tmp_path / "in.txt", "--tokenizer", name)
     assert tokens == [*tokenizer.encode_prompt(text), tokenizer.end_of_text_id]
 
@@ -129,11 +129,11 @@ def test_a_long_text_streams_to_the_tokens_of_the_whole(family, small_tokenizers
 def test_pieces_of_bytes_stay_small_whatever_the_text(word):
     text, size = word * (500_000 // len(word)), documents.BLOCK_SIZE
     blocks = [*((text[i : i + size], False) for i in range(0, len(text), size)), ("", True)]
-    assert max(len(piece.text) for piece in pieces.cut(blocks, load_tokenizer("bytes"), "parse")) <= 2 * size
+    assert max(len(one.text) for one in fragments.cut(blocks, load_tokenizer("bytes"), "parse")) <= 2 * size
 
 
 def test_a_stretch_too_long_to_tokenize_whole_is_refused(small_tokenizers, tmp_path, monkeypatch):
-    monkeypatch.setattr(pieces, "UNBROKEN_LIMIT", 50_000)
+    monkeypatch.setattr(fragments, "UNBROKEN_LIMIT", 50_000)
     (tmp_path / "genome.txt").write_text("ACGT" * 30_000)
     with pytest.raises(ValueError, match=r"genome\.txt: over 50,000 characters"):
         prepared(tmp_path / "out", tmp_path / "genome.txt", "--tokenizer", small_tokenizers["gpt"])

@@ -115,7 +115,7 @@ def test_more_steps_follow_the_longer_schedule_and_say_so(tmp_path, tiny):
     train(tmp_path, tiny)
     train(tmp_path, tiny, "train.steps=6")
     assert values(tmp_path, "lr")[4:] == pytest.approx(plain_loop(tiny, "train.steps=6")["lr"][4:])
-    assert "the rate now follows the schedule of 6 steps" in (tmp_path / "train.log").read_text()
+    assert "the learning rate now follows the schedule of 6 steps" in (tmp_path / "train.log").read_text()
 
 
 def flip_a_bit(path):
@@ -180,6 +180,16 @@ def test_a_version_1_checkpoint_opens_and_resumes(tmp_path):
     settings = json.loads((fixture / "expected.json").read_text())
     train(run, [*settings["overrides"], f"data.train={fixture / 'corpus.txt'}", f"data.cache_dir={tmp_path}"])
     assert values(run) == pytest.approx(settings["losses"], abs=1e-5)
+
+
+def test_a_version_2_folder_resumes_with_the_losses_that_it_would_have_had(tmp_path, monkeypatch):
+    """The folder is frozen: never make it again. It has no `task`, `callbacks` or `data._target_`."""
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/train/version_2", tmp_path / "version_2"))
+    run = train(tmp_path / "version_2/run", [])
+    for key, expected in json.loads((run.parent / "expected.json").read_text()).items():
+        assert values(run, key) == pytest.approx(expected, abs=1e-5)
+    old, new = (json.loads((run / f"checkpoints/step_{n}/manifest.json").read_text()) for n in (2, 4))
+    assert list(old) == list(new)
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from contextlib import suppress
 import torch.distributed as dist
 
 from megapos.checkpoint import Checkpoint, DamagedError
-from megapos.data.dataset import Dataset
+from megapos.tasks.task import TaskData
 
 from ..settings import hardware
 from ..settings.config import Config
@@ -30,7 +30,7 @@ def require_finite(val_loss: float, step: int) -> None:
         raise DivergedError(f"the validation loss is {val_loss} after step {step}")
 
 
-def is_worth_saving(progress: Progress, data: Dataset, val_loss: float | None, is_leaving: bool) -> bool:
+def is_worth_saving(progress: Progress, data: TaskData, val_loss: float | None, is_leaving: bool) -> bool:
     """False while the run is stuck but may yet recover. It raises where the run cannot."""
     if not progress.engine.has_finite_weights():
         raise DivergedError(f"the weights are not finite after step {progress.step}")
@@ -52,9 +52,9 @@ def _step_before(resumed: Checkpoint, run: RunFolder, config: Config) -> int:
     """
 
     def updates(checkpoint: Checkpoint) -> int:
-        return checkpoint.step - checkpoint.manifest["skipped_steps"]
+        return checkpoint.step - checkpoint.manifest.skipped_steps
 
-    if resumed.manifest["config"]["train"]["precision"] == config.train.precision:
+    if resumed.manifest.config["train"]["precision"] == config.train.precision:
         for step, folder in run.saved_steps().items():
             with suppress(DamagedError):
                 if updates(Checkpoint.open(folder)) < updates(resumed):
@@ -73,8 +73,8 @@ def retreat(error: DivergedError, config: Config, progress: Progress, resumed: C
         run.set_aside_after(last_kept, "diverged")
     dist.barrier()  # a rank that failed sooner would end the job before that
 
-    rate = min(config.optim.peak_lr / 10, usual_learning_rate(config))
-    remedy, command = "lower optim.lr", f"{resume_command(config)} optim.lr={rate:.3g}"
+    learning_rate = min(config.optim.peak_lr / 10, usual_learning_rate(config))
+    remedy, command = "lower optim.lr", f"{resume_command(config)} optim.lr={learning_rate:.3g}"
     if config.train.precision == "fp16":  # healthy weights may still be at the edge of its range
         remedy += ", or use train.precision=bf16 or fp32"
         command += f" train.precision={hardware.fast_precision(config.train.device)}"

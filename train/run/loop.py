@@ -2,17 +2,17 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from megapos.checkpoint import Checkpoint
-from megapos.data.dataset import Dataset
-from megapos.data.resume import data_differences
+from megapos.checkpoint import Checkpoint, Manifest
+from megapos.data.batch import Batch
 from megapos.parallel.grid import Grid
+from megapos.tasks.task import TaskData
 
 from ..engine.engine import Engine
 from ..launch.liveness import NEVER, stop_requests
@@ -20,6 +20,7 @@ from ..settings.config import Config
 from ..storage.run_folder import RunFolder
 from ..storage.saver import Saver
 from . import feed, health
+from .callbacks import Callbacks
 from .opening import open_data
 from .outcome import Outcome, resume_command
 from .preparation import Job
@@ -51,61 +52,118 @@ def train(device: torch.device, job: Job) -> Outcome:
             *(resume_notes(checkpoint, config) if checkpoint else ()),
         ]:
             report.say(line)
+        callbacks = Callbacks(config, report, checkpoint)
+        training = Training(job, engine, data, progress, report, saver, callbacks)
+        callbacks.notify("on_start", progress.step)
         try:
             with closing(saver):
-                return _run_steps(job, engine, data, progress, report, saver, StopVote(request))
+                if checkpoint is not None and checkpoint.step >= config.last_step:  # only at a restart
+                    outcome = Outcome(checkpoint.step, checkpoint.manifest.val_loss)
+                else:
+                    outcome = training.run_steps(StopVote(request))
         except DivergedError as error:
             message = health.retreat(error, config, progress, checkpoint)
             report.log(message)
             raise FloatingPointError(message) from None
+        callbacks.notify("on_end", outcome.step)
+        return outcome
 
 
-def _run_steps(
-    job: Job, engine: Engine, data: Dataset, progress: Progress, report: Report, saver: Saver, vote: StopVote
-) -> Outcome:
-    config = job.config
-    record = {"config": asdict(config), "data": job.data, "directory": str(Path.cwd())}
-    step, val_loss, stop_signal = progress.step, progress.val_loss, 0
-    steps = range(step + 1, config.last_step + 1)
-    with _profiler(config, saver.run.path / "profile") as mark_step:
-        for step, batches in zip(
-            steps, feed.training_batches(data, config, engine.grid, engine.device, steps), strict=True
-        ):
-            progress.pending.append(engine.train_step(step, batches))
-            report.advance(step)
-            mark_step()
-            saver.check()
+@dataclass
+class Training:
+    """The steps of a run, and what follows each. All ranks take the same branches."""
 
-            is_last, val_loss = step == config.last_step, None
-            logs = is_last or _due(step, config.train.log_every)
-            validates = is_last or _due(step, config.train.eval_every)
-            stop_signal = 0 if is_last else vote.after_step(is_due=logs)
-            is_leaving = is_last or stop_signal > 0
-            saves = is_leaving or _due(step, config.checkpoint.every)
-            if logs or validates or saves:
-                progress.read(report)
-                saver.vouch_until(progress.healthy_until)
-            if logs:
-                report.training(step, progress.measure())
-            if validates:
-                measured = feed.validate(engine, data)
-                val_loss = measured["val_loss"]
-                report.validation(step, measured)
-                health.require_finite(val_loss, step)
-            if saves and health.is_worth_saving(progress, data, val_loss, is_leaving):
-                report.sync()
-                saver.save(step, engine.full_tensors(), record | progress.record(val_loss))
-            if stop_signal:
-                break
-    if val_loss is not None and not progress.failed_in_a_row:  # no later step will vouch for the last one
-        saver.vouch_until(step)
-    return Outcome(step, val_loss, stop_signal)
+    job: Job
+    engine: Engine
+    data: TaskData
+    progress: Progress
+    report: Report
+    saver: Saver
+    callbacks: Callbacks
+
+    def run_steps(self, vote: StopVote) -> Outcome:
+        config, callbacks = self.job.config, self.callbacks
+        steps = range(self.progress.step + 1, config.last_step + 1)
+        batches = feed.training_batches(self.data, config, self.engine.grid, self.engine.device, steps)
+        with closing(batches), _profiler(config, self.saver.run.path / "profile") as mark_step:
+            for step in steps:
+                self._train(step, next(batches))
+                mark_step()
+
+                is_last = step == config.last_step or callbacks.stopping
+                logs = is_last or _due(step, config.train.log_every)
+                stop_signal = 0 if is_last else vote.after_step(is_due=logs)
+                if logs:
+                    self._log(step)
+
+                val_loss = None
+                if is_last or _due(step, config.train.eval_every):
+                    val_loss = self._validate(step)
+
+                is_leaving = is_last or stop_signal > 0 or callbacks.stopping
+                if is_leaving or _due(step, config.checkpoint.every):
+                    self._save(step, val_loss, is_leaving)
+
+                if is_leaving or callbacks.stopping:
+                    break
+        if callbacks.stopping and val_loss is None:  # it was the checkpoint that made a callback stop
+            val_loss = self._validate(step)
+        if val_loss is not None and not self.progress.failed_in_a_row:
+            self.saver.vouch_until(step)  # no later step will show that these weights are healthy
+        return Outcome(step, val_loss, stop_signal)
+
+    def _train(self, step: int, batches: list[Batch]) -> None:
+        """The host does not wait for the device, unless a callback wants the step's metrics."""
+        self.progress.pending.append(self.engine.train_step(step, batches))
+        self.report.advance(step)
+        self.saver.check()
+        if self.callbacks.listen_to("on_step"):
+            self._wait_for_steps()
+            self.callbacks.notify("on_step", step, self.progress.last_step_metrics())
+
+    def _log(self, step: int) -> None:
+        self._wait_for_steps()
+        self.report.training(step, self.progress.measure())
+
+    def _validate(self, step: int) -> float:
+        self._wait_for_steps()
+        metrics = feed.validate(self.engine, self.data)
+        self.report.validation(step, metrics)
+        health.require_finite(metrics["val_loss"], step)
+        self.callbacks.notify("on_validation", step, metrics)
+        return metrics["val_loss"]
+
+    def _save(self, step: int, val_loss: float | None, is_leaving: bool) -> None:
+        """The files are written while training goes on, unless a callback wants the checkpoint."""
+        self._wait_for_steps()
+        if not health.is_worth_saving(self.progress, self.data, val_loss, is_leaving):
+            return
+        self.report.sync()
+        manifest = Manifest(
+            step=step,
+            config=asdict(self.job.config),
+            data=self.job.data,
+            directory=str(Path.cwd()),
+            val_loss=val_loss,
+            skipped_steps=self.progress.skipped,
+            seconds=self.progress.seconds_so_far(),
+            callbacks=self.callbacks.states(),
+        )
+        self.saver.save(manifest, self.engine.full_tensors())
+        if self.callbacks.listen_to("on_checkpoint"):
+            self.saver.wait()
+            self.callbacks.notify("on_checkpoint", step, self.saver.run.checkpoint_folder(step))
+
+    def _wait_for_steps(self) -> None:
+        """Learn how the steps so far went. Old checkpoints may go once a newer one has proved healthy."""
+        self.progress.read(self.report)
+        self.saver.vouch_until(self.progress.healthy_until)
 
 
-def _checked_data(job: Job) -> Dataset:
+def _checked_data(job: Job) -> TaskData:
     """The files may have changed since the job was prepared: before a restart, or on another node."""
     _, data = open_data(job.config, job.tokenizer)
-    if differences := data_differences(job.data, data):
+    if differences := data.differences(job.data):
         raise ValueError(
             f"the data changed after the run had started: {'; '.join(differences)}. Put the earlier files "
             f"back, and go on with `{resume_command(job.config)}`"

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from megapos.checkpoint import Checkpoint
-from megapos.data.resume import data_differences, describe_data
 from megapos.data.tokenizer import Tokenizer, load_tokenizer
 from megapos.models.pretrained import open_source
 
-from ..settings.config import LAYOUT, Config
+from ..settings.config import LAYOUT, Config, require_importable
 from ..storage.description import RunDescription
 from ..storage.run_folder import RunFolder, new_name
+from .callbacks import check_callbacks
 from .capacity import resolve_to_fit
 from .opening import open_data
 from .resolve import resolve_model
@@ -28,7 +28,7 @@ class Job:
 
     Attributes:
         config: resolved.
-        data: what the data was when it was checked, as `describe_data` gives it.
+        data: what the data was when it was checked, as `TaskData.describe` gives it.
         notes: sentences for the run's header.
         finished: the checkpoint of a run that has nothing left to do.
     """
@@ -71,14 +71,16 @@ def prepared(command: Config, stated: Collection[str] = (), launched: int = 0) -
             if "model.init_from" in request.changed:
                 _refuse_own_source(config, run)
             refuse_differences(model_differences(checkpoint, config), run)
+        require_importable(config.targets())
+        check_callbacks(config)
         config, request = _fit_to_machine(request, command, launched)
 
         own_copy = _own_tokenizer(run, checkpoint, config) if checkpoint else None
         tokenizer, data = open_data(config, None if "data.tokenizer" in request.changed else own_copy)
         if checkpoint is not None:
-            refuse_differences(data_differences(checkpoint.manifest["data"], data), run)
+            refuse_differences(data.differences(checkpoint.manifest.data), run)
         wandb_id = request.wandb_id or os.environ.get("WANDB_RUN_ID") or secrets.token_hex(4)
-        job = Job(config, tokenizer, describe_data(data), [*data.notes, *request.notes], wandb_id)
+        job = Job(config, tokenizer, data.describe(), [*data.notes, *request.notes], wandb_id)
         if checkpoint is not None and checkpoint.step >= config.last_step:
             yield replace(job, finished=checkpoint)
             return
@@ -137,7 +139,7 @@ def _fit_to_machine(request: Request, command: Config, launched: int) -> tuple[C
 
 def _own_tokenizer(run: RunFolder, checkpoint: Checkpoint, config: Config) -> Tokenizer | None:
     """The run's copy, if it is intact. The original may have changed, or be gone."""
-    recorded = checkpoint.manifest["data"]["tokenizer"]
+    recorded = checkpoint.manifest.tokenizer_identity
     if recorded is not None and run.tokenizer.is_dir():
         with suppress(ValueError):
             tokenizer = load_tokenizer(str(run.tokenizer), config.data.end_of_text)

@@ -21,6 +21,10 @@ from .preparation import Job
 
 PIPE_INTERVAL = 2.0  # seconds between progress lines when the output is not a terminal
 LONGEST_FORECAST = 1e13  # seconds; a `timedelta` holds little more
+TRAINER_METRICS = {
+    *("step", "loss", "auxiliary", "grad_norm", "lr", "tokens_per_second", "tokens", "seconds", "tflops"),
+    *("mfu", "peak_memory", "skipped_steps", "loss_scale", "val_loss", "val_auxiliary"),
+}
 
 
 def describe_layout(config: Config) -> str:
@@ -56,6 +60,7 @@ class Report:
         self._board: Any = None
         self._wandb: Any = None
         self._printed = 0.0
+        self._taken_names = set(TRAINER_METRICS)  # and the model's own, as they appear
 
     def __enter__(self) -> Self:
         if not self.active:
@@ -104,7 +109,7 @@ class Report:
             self._bar.update(self._task, completed=step)
 
     def training(self, step: int, values: dict[str, float]) -> None:
-        """Record a line. The arithmetic rate and the memory are added here."""
+        """Record a line. TFLOPS, MFU and the peak memory are added here."""
         if not self.active:
             return
         speed, ranks = values["tokens_per_second"], self.config.parallel.ranks
@@ -112,6 +117,7 @@ class Report:
         if (peak := hardware.peak_tflops(self.device)) and self.config.train.precision != "fp32":
             values["mfu"] = values["tflops"] / (peak * ranks)
         values["peak_memory"] = hardware.peak_memory(self.device)
+        self._taken_names.update(values)
         self._record(step, values)
         seconds_left = (self.config.last_step - step) * self.config.step_tokens / speed
         left = timedelta(seconds=round(min(seconds_left, LONGEST_FORECAST)))
@@ -124,10 +130,23 @@ class Report:
             self._console.print(line)
 
     def validation(self, step: int, values: dict[str, float]) -> None:
-        if self.active:
-            self._record(step, values)
-            line = f"step {step}/{self.config.train.steps}  validation loss {values['val_loss']:.4f}"
-            print(line, file=self._log) if step == self.config.last_step else self.say(line)
+        if not self.active:
+            return
+        self._taken_names.update(values)
+        self._record(step, values)
+        others = [f"{name} {value:.4f}" for name, value in values.items() if name != "val_loss"]
+        status = "  ".join([f"validation loss {values['val_loss']:.4f}", *others])
+        line = f"step {step}/{self.config.train.steps}  {status}"
+        if step == self.config.last_step and not others:  # the run's closing lines give that loss
+            self.log(line)
+        else:
+            self.say(line)
+
+    def own_metrics(self, step: int, values: dict[str, float]) -> None:
+        """Record a callback's."""
+        if taken := self._taken_names.intersection(values):
+            raise ValueError(f"the run logs a metric named {min(taken)} itself; choose another name")
+        self._record(step, values)
 
     def sync(self) -> None:
         """Put the metrics on the disk, ahead of the checkpoint that follows them."""
@@ -137,7 +156,8 @@ class Report:
     def _record(self, step: int, values: dict[str, float]) -> None:
         valid = {name: value if math.isfinite(value) else None for name, value in values.items()}  # as JSON
         print(json.dumps({"step": step} | valid), file=self._metrics)
-        for name, value in values.items() if self._board else ():
-            self._board.add_scalar(name, value, step)
+        if self._board:
+            for name, value in values.items():
+                self._board.add_scalar(name, value, step)
         if self._wandb:
             self._wandb.log(values, step=step)

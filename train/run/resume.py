@@ -8,8 +8,10 @@ from typing import Any
 
 from megapos.checkpoint import FORMAT_VERSION, Checkpoint
 from megapos.data.migration import migrate_data_config
+from megapos.tasks.registry import task_for
 
-from ..settings.config import DERIVED, LAYOUT, Config
+from ..settings.config import DERIVED, LAYOUT, SECTIONS, SECTIONS_WITH_CLASS, Config, settings_in
+from ..settings.entries import merged_entries, merged_entry, named_callbacks
 from ..storage.description import RunDescription
 from ..storage.paths import PATHS, located
 from ..storage.run_folder import RunFolder
@@ -17,9 +19,17 @@ from ..storage.run_folder import RunFolder
 # What the machine has filled in for these is chosen again at every start.
 MACHINE = (*LAYOUT, "train.device", "train.precision", "train.compile")
 # A change to any of these, or to the data, makes another experiment.
-DEFINING = ("model.", "train.seed", "train.global_batch", "optim.name", "optim._target_")
+DEFINING = ("task", "model.", "train.seed", "train.global_batch", "optim.name", "optim._target_")
 # A change to any of these is allowed, and the run mentions it.
-NOTABLE = ("optim.", "train.precision", "data.val_samples", "checkpoint.keep")
+NOTABLE = (
+    "optim.",
+    "train.precision",
+    "data.val_samples",
+    "data.args",
+    "data.val_args",
+    "checkpoint.keep",
+    "callbacks",
+)
 
 
 @dataclass(frozen=True)
@@ -47,6 +57,8 @@ def make_request(
     command: Config, stated: Collection[str], run: RunFolder, checkpoint: Checkpoint | None
 ) -> Request:
     """Put the `stated` keys of the composed `command` on top of what the folder holds, if anything."""
+    if command.callbacks is not None:  # the default is None, so any entry was stated, whatever its name
+        stated = {*stated, "callbacks"}
     stored = run.description() or (checkpoint and _description_in(checkpoint))
     if not stored:
         return Request(command, command.settings(), set(stated))
@@ -59,7 +71,7 @@ def _start_again(command: Config, stated: Collection[str], stored: RunDescriptio
     """Nothing was saved, so anything may change, and what follows from other settings is derived again."""
     if stored.version == 1 and stated:  # it did not record which of its values were derived
         return Request(command, command.settings(), set(stated))
-    own = _own_settings(command, stated, stored, groups=stated)
+    own = _own_settings(command, stated, stored, groups=set(stated) & set(SECTIONS))
     asked = _located(_asked(stored), stored) | own
     settings = dict(asked)
     if "model.init_from" not in own:  # the very revision or checkpoint that it began with
@@ -101,10 +113,10 @@ def _is_change(key: str, value: Any, stored: RunDescription) -> bool:
 
 def _migrated(request: Request, own: dict[str, Any], run: RunFolder, checkpoint: Checkpoint) -> Request:
     """With the `data.` settings that give a run of version 1 the batches that it would have had."""
-    config, known = request.config, checkpoint.manifest["config"]["data"].keys()
+    config, known = request.config, checkpoint.manifest.config["data"].keys()
     migration = migrate_data_config(
         {name: getattr(config.data, name) for name in known},
-        masked=config.model.kind == "bert",
+        masked=task_for(config.task, config.model).masks_tokens,
         run_tokenizer=run.tokenizer,
     )
     settings = {f"data.{name}": value for name, value in migration.config.items()}
@@ -130,13 +142,27 @@ def _own_settings(
         for key, value in settings.items()
         if key in stated or key.partition(".")[0] in groups or key == "train.stop_at"
     }
-    for section in ("model", "optim"):  # the stored arguments go with the stored class
-        arguments, target = f"{section}.args", f"{section}._target_"
-        if target in own and stored.asked[target] not in (None, own[target]):
-            own[arguments] = settings[arguments]
-        elif arguments in own:
-            own[arguments] = stored.asked[arguments] | own[arguments]
-    return own
+    merged = _merged_classes(own, stored.asked)
+    return own | {key: value for key, value in merged.items() if key.partition(".")[0] not in groups}
+
+
+def _merged_classes(own: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
+    """The settings that hold the user's classes and their arguments, with `own` on top of `stored`.
+
+    So one argument, part or callback can be stated without the rest. A list of callbacks replaces them all.
+    """
+    merged = {}
+    pairs = [(f"{section}._target_", f"{section}.args") for section in SECTIONS_WITH_CLASS]
+    for target, arguments in [*pairs, ("data._target_", "data.val_args")]:
+        if target in own or arguments in own:
+            before = {"_target_": stored[target], "args": stored[arguments]}
+            now = {"_target_": own.get(target, stored[target]), "args": own.get(arguments, {})}
+            merged[arguments] = merged_entry(before, now)["args"]
+    if "model.parts" in own:
+        merged["model.parts"] = merged_entries(stored["model.parts"], own["model.parts"])
+    if isinstance(own.get("callbacks"), dict):
+        merged["callbacks"] = merged_entries(named_callbacks(stored["callbacks"]), own["callbacks"])
+    return merged
 
 
 def _request(
@@ -160,16 +186,17 @@ def _located(settings: dict[str, Any], stored: RunDescription) -> dict[str, Any]
 
 def _description_in(checkpoint: Checkpoint) -> RunDescription:
     """For a folder that has lost its config. No class that a checkpoint names is imported unasked."""
-    config = _saved_config(checkpoint).changed({"model._target_": None, "optim._target_": None})
-    directory = checkpoint.manifest.get("directory")
+    no_classes: dict[str, Any] = {f"{section}._target_": None for section in SECTIONS_WITH_CLASS}
+    config = _saved_config(checkpoint).changed(no_classes | {"model.parts": {}, "callbacks": None})
+    assert not config.targets()
+    directory = checkpoint.manifest.directory
     return RunDescription(config, config.settings(), directory=directory, first_version=1, version=1)
 
 
 def _saved_config(checkpoint: Checkpoint) -> Config:
     """A setting that is newer than the checkpoint has its default."""
-    saved, config = checkpoint.manifest["config"], Config()
-    pairs = (key.split(".") for key in config.settings())
-    return config.changed({f"{a}.{b}": saved[a][b] for a, b in pairs if b in saved.get(a, {})})
+    saved, defaults = settings_in(checkpoint.manifest.config), Config()
+    return defaults.changed({key: saved[key] for key in defaults.settings() if key in saved})
 
 
 def model_differences(checkpoint: Checkpoint, config: Config) -> list[str]:
@@ -195,7 +222,10 @@ def resume_notes(checkpoint: Checkpoint, config: Config) -> Iterator[str]:
     yield f"Resuming from step {checkpoint.step}"
     before, now = _saved_config(checkpoint).settings(), config.settings()
     if (steps := before["train.steps"]) != config.train.steps:
-        yield f"train.steps was {steps}; the rate now follows the schedule of {config.train.steps} steps"
+        yield (
+            f"train.steps was {steps}; the learning rate now follows the schedule of "
+            f"{config.train.steps} steps"
+        )
     for key in before:
         if key.startswith(NOTABLE) and before[key] != now[key]:
             yield f"{key} was {before[key]} and is now {now[key]}"

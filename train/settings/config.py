@@ -6,7 +6,7 @@ import math
 import pkgutil
 import sys
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, is_dataclass
 from typing import Any, cast
 
 from hydra.core.config_store import ConfigStore
@@ -15,6 +15,8 @@ from omegaconf import MISSING, OmegaConf
 from megapos.data.config import DataConfig
 from megapos.layers.architecture import Architecture
 from megapos.optim.schedule import SCHEDULES
+
+from .entries import check_entry, named_callbacks
 
 
 @dataclass
@@ -33,14 +35,6 @@ class ModelConfig(Architecture):
     freeze: list[str] = field(default_factory=list)
     """Patterns of the names of parameters that do not train, such as `embeddings.*`."""
 
-    def check_parts(self) -> None:
-        for name, part in self.parts.items():
-            if not isinstance(part, dict) or "_target_" not in part or part.keys() - {"_target_", "args"}:
-                raise ValueError(
-                    f"model.parts.{name} takes a class and its arguments, as in "
-                    f"+model.parts.{name}._target_=MODULE.CLASS +model.parts.{name}.args.NAME=VALUE"
-                )
-
 
 @dataclass
 class OptimConfig:
@@ -55,13 +49,16 @@ class OptimConfig:
     clip: float = 1.0
     """The largest gradient norm. 0 turns clipping off."""
     warmup: int = 50
-    """The number of steps over which the rate rises."""
+    """The number of steps over which the learning rate rises."""
     schedule: str = "cosine"
-    """How the rate falls: `cosine`, `linear` or `constant`."""
+    """How the learning rate falls: `cosine`, `linear` or `constant`."""
     decay_share: float = 1.0
-    """The share of the steps after warm-up, at their end, over which the rate falls."""
+    """The share of the steps after warm-up, at their end, over which the learning rate falls.
+
+    Below 1, the schedule is warmup-stable-decay.
+    """
     floor: float = 0.1
-    """The final rate as a share of the peak."""
+    """The final learning rate as a share of the peak."""
     betas: list[float] = field(default_factory=lambda: [0.9, 0.95])
     """AdamW's decay rates for its two moments."""
     eps: float = 1e-8
@@ -69,9 +66,9 @@ class OptimConfig:
     momentum: float = 0.95
     """Muon's momentum."""
     adamw_lr_scale: float = 1.0
-    """AdamW's rate as a multiple of `lr`. Beside Muon it needs a smaller one."""
+    """AdamW's learning rate as a multiple of `lr`. Beside Muon it needs a smaller one."""
     embedding_lr_scale: float = 1.0
-    """An untied token embedding's rate as a multiple of AdamW's."""
+    """An untied token embedding's learning rate as a multiple of AdamW's."""
     _target_: str | None = None
     """Your own optimizer class, called as `cls(groups, lr=lr, **args)` in place of AdamW."""
     args: dict[str, Any] = field(default_factory=dict)
@@ -88,15 +85,15 @@ class ParallelConfig:
     """What is left at 0 or None is chosen: on GPUs by the planner, as the fastest layout that fits."""
 
     tensor: int = 0
-    """Ranks that split each layer. On CPU, 0 means 2 where 2 divides the heads and the ranks."""
+    """Ranks that split each layer. On CPU, 0 means 2 if the heads and the ranks are even, or else 1."""
     data: int = 0
     """Ranks that split each batch. On CPU, 0 means the remaining launched ranks, or 1."""
     pipeline: int = 0
     """Stages that split the sequence of layers. On CPU, 0 means 1."""
     sequence: bool | None = None
-    """Between linear layers, split the tokens over the tensor ranks."""
+    """Sequence parallelism: between linear layers, split the tokens over the tensor ranks."""
     zero: int | None = None
-    """What the data ranks split: 0 nothing, 1 the optimizer, 2 the gradients too, 3 the weights too."""
+    """The ZeRO level. Data ranks split: 0 nothing, 1 the optimizer, 2 gradients too, 3 weights too."""
 
     @property
     def zero_level(self) -> int:
@@ -117,7 +114,10 @@ class TrainConfig:
     global_batch: int = 24
     """Samples in a step, over all ranks."""
     micro_batch: int = 0
-    """Samples in one forward pass of a rank. 0 picks one that fits. It never changes the result."""
+    """Samples in one forward pass of a rank. Gradient accumulation makes up `global_batch`.
+
+    0 picks a size that fits. It never changes the result.
+    """
     seed: int = 0
     """Decides the initial weights, the order of samples, the masks and the dropout."""
     device: str = "auto"
@@ -127,7 +127,7 @@ class TrainConfig:
     compile: bool | str = "auto"
     """Compile the blocks: true, false, or `auto` for runs long enough to repay it."""
     recompute: bool | None = None
-    """Keep only each block's input, and run it again in the backward pass. None leaves it to the planner."""
+    """Activation checkpointing: run each block again in the backward pass. None lets the planner choose."""
     log_every: int = 10
     """Steps between lines of metrics. Only then does the host wait for the device."""
     eval_every: int = 400
@@ -176,6 +176,10 @@ class Config:
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     launch: LaunchConfig = field(default_factory=LaunchConfig)
     log: LogConfig = field(default_factory=LogConfig)
+    task: str = "pretrain"
+    """What is learned. `pretrain` is the next token for a GPT, and masked tokens for a BERT."""
+    callbacks: Any = None
+    """Your own classes that follow the run, as a list or by name, each with its `_target_` and any `args`."""
     run_dir: str | None = None
     """The run's folder. None makes a new one under `runs/`; one that holds a run is resumed."""
 
@@ -183,22 +187,33 @@ class Config:
     def parse(cls, settings: Any) -> "Config":
         """Check the keys and types of a mapping or a `DictConfig`."""
         if OmegaConf.is_config(settings):
-            settings = OmegaConf.to_container(settings, throw_on_missing=True)
+            settings = OmegaConf.to_container(_without_unneeded_corpus(settings), throw_on_missing=True)
         typed = OmegaConf.merge(OmegaConf.structured(cls), _with_whole_numbers(settings))
         return cast(Config, OmegaConf.to_object(typed))
 
     def settings(self) -> dict[str, Any]:
-        """A copy of each setting of each section, under a key such as `train.steps` or `model.args`."""
-        sections = asdict(self)
-        return {f"{name}.{key}": value for name in SECTIONS for key, value in sections[name].items()}
+        """A copy of each setting but `run_dir`, under a key such as `train.steps`, `model.args` or `task`."""
+        return settings_in(asdict(self))
 
     def changed(self, settings: Mapping[str, Any]) -> "Config":
         """A copy with other values for some of its `settings`."""
         config = copy.deepcopy(self)
         for key, value in settings.items():
-            section, name = key.split(".")
-            setattr(getattr(config, section), name, copy.deepcopy(value))
+            section, _, name = key.rpartition(".")
+            setattr(getattr(config, section) if section else config, name, copy.deepcopy(value))
         return config
+
+    def targets(self) -> dict[str, str]:
+        """Every class of the user's that the run imports, under a key such as `data` or `callbacks.stop`."""
+        named = {section: getattr(self, section)._target_ for section in SECTIONS_WITH_CLASS}
+        for key, entry in self._class_entries().items():
+            check_entry(key, entry)
+            named[key] = entry["_target_"]
+        return {key: target for key, target in named.items() if target is not None}
+
+    def _class_entries(self) -> dict[str, Any]:
+        parts = {f"model.parts.{name}": entry for name, entry in self.model.parts.items()}
+        return parts | {f"callbacks.{name}": entry for name, entry in named_callbacks(self.callbacks).items()}
 
     @property
     def last_step(self) -> int:
@@ -216,7 +231,11 @@ class Config:
     def check(self) -> None:
         """Refuse values that are wrong whatever the model, the data and the machine."""
         self.data.check()
-        self.model.check_parts()
+        for key, entry in self._class_entries().items():
+            if self.run_dir is None:
+                check_entry(key, entry)
+            elif entry is not None:  # it may go on top of the folder's entry, which null removes
+                check_entry(key, entry, needs_target=False)
         for key, value in flatten(asdict(self)).items():
             if key in _CHOICES and value is not None and value not in _CHOICES[key]:
                 choices = ", ".join(str(choice).lower() for choice in _CHOICES[key])
@@ -239,7 +258,9 @@ class Config:
             )
 
 
-SECTIONS = tuple(section.name for section in fields(Config) if section.name != "run_dir")
+SECTIONS = tuple(section.name for section in fields(Config) if is_dataclass(section.type))
+TOP_LEVEL = ("task", "callbacks")  # the settings that are in no section
+SECTIONS_WITH_CLASS = ("model", "data", "optim")  # these have a `_target_` and `args`
 # These decide how the ranks share the work, and never the result.
 LAYOUT = (*(f"parallel.{key.name}" for key in fields(ParallelConfig)), "train.micro_batch", "train.recompute")
 # At 0, these follow from the other settings.
@@ -260,6 +281,20 @@ _SHARES = {"optim.decay_share", "optim.floor", "optim.momentum"}
 _POSITIVE = {"launch.timeout", "optim.eps"} | {
     f"train.{name}" for name in ("steps", "stop_at", "global_batch", "log_every", "max_skipped")
 }
+
+
+def settings_in(tree: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of `Config.settings` that a config of nested dicts has."""
+    found = {f"{name}.{key}": value for name in SECTIONS for key, value in tree.get(name, {}).items()}
+    return found | {key: tree[key] for key in TOP_LEVEL if key in tree}
+
+
+def _without_unneeded_corpus(settings: Any) -> Any:
+    """Some recipes demand a `data.train`, and a dataset of the user's takes its place."""
+    data = settings.get("data") if OmegaConf.is_dict(settings) else None
+    if OmegaConf.is_dict(data) and OmegaConf.is_missing(data, "train") and OmegaConf.select(data, "_target_"):
+        return OmegaConf.merge(settings, {"data": {"train": None}})
+    return settings
 
 
 def _with_whole_numbers(settings: dict[str, Any]) -> dict[str, Any]:
@@ -291,6 +326,20 @@ def load_target(name: str) -> Any:
     if "" not in sys.path:
         sys.path.append("")
     return pkgutil.resolve_name(name)
+
+
+def require_importable(targets: Mapping[str, str]) -> None:
+    """Raise for the first of `Config.targets()` that is not there."""
+    for key, target in targets.items():
+        try:
+            found = load_target(target)
+        except (ImportError, AttributeError, ValueError, SyntaxError) as error:
+            raise ValueError(
+                f"{key}._target_={target} cannot be imported ({error}); "
+                "install its package, or run from its folder"
+            ) from error
+        if not callable(found):
+            raise ValueError(f"{key}._target_={target} is not a class; name one, as in MODULE.CLASS")
 
 
 def nearest_key(key: str) -> str | None:

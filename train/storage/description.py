@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 from megapos.checkpoint import FORMAT_VERSION
 
 from ..settings.compose import brief_errors
-from ..settings.config import SECTIONS, Config
+from ..settings.config import SECTIONS, TOP_LEVEL, Config
 from .files import write_whole
 
 CONFIG, RECORD = "config.yaml", "megapos.json"
@@ -108,7 +108,8 @@ def has_written_config(folder: Path) -> bool:
         settings = yaml.safe_load(text)
     except (OSError, ValueError, yaml.YAMLError):
         return False
-    is_whole = isinstance(settings, dict) and list(settings) == [*SECTIONS, "run_dir"]
+    expected = [*SECTIONS, "run_dir"]
+    is_whole = isinstance(settings, dict) and [key for key in settings if key not in TOP_LEVEL] == expected
     return is_whole and _as_yaml(settings) == text.replace("${", "\\${")
 
 

@@ -2,7 +2,6 @@
 
 import fcntl
 import json
-import math
 import secrets
 import shutil
 from collections.abc import Callable, Iterator
@@ -45,6 +44,9 @@ class RunFolder:
         self.checkpoints = self.path / "checkpoints"
         self.latest = self.path / "latest"  # outlives the checkpoints, so that their loss is noticed
         self._lock = self.path / ".lock"
+
+    def checkpoint_folder(self, step: int) -> Path:
+        return self.checkpoints / f"step_{step}"
 
     def holds_run(self) -> bool:
         """Whether megapos has begun a run here. That takes a file whose content only megapos writes."""
@@ -108,7 +110,7 @@ class RunFolder:
         from megapos.checkpoint import checkpoint_folders, newest_checkpoint
 
         def faults(checkpoint: "Checkpoint") -> list[str]:
-            if not math.isfinite(checkpoint.manifest.get("val_loss") or 0):  # version 1 saved these
+            if checkpoint.manifest.has_diverged:
                 return [f"{checkpoint.folder} has diverged: its validation loss is not finite"]
             return damage(checkpoint)
 

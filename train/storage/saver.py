@@ -1,10 +1,10 @@
 """Writes checkpoints in the background, whole or not at all."""
 
 import contextlib
-import json
 import shutil
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +13,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from megapos.checkpoint import (
-    FORMAT_VERSION,
-    MANIFEST,
-    Checkpoint,
-    DamagedError,
-    file_checksum,
-    manifest_checksum,
-)
+from megapos.checkpoint import MANIFEST, Checkpoint, DamagedError, Manifest, file_checksum
 
 from ..launch.liveness import NEVER
 from .files import sync, write_whole
@@ -38,14 +31,14 @@ class Saver:
         self._newest = max(run.saved_steps(), default=0)
         self._healthy_until = 0
 
-    def save(self, step: int, tensors: Iterable[tuple[str, str, Tensor]], record: dict[str, Any]) -> None:
-        """Return once the tensors are copied. `record` goes into the manifest."""
+    def save(self, manifest: Manifest, tensors: Iterable[tuple[str, str, Tensor]]) -> None:
+        """Return once the tensors are copied. Rank 0's manifest is written, with the files filled in."""
         self.wait()
         files: dict[str, dict[str, Tensor]] = {}
         for kind, name, tensor in tensors:
             files.setdefault(f"{kind}-{dist.get_rank():05}.safetensors", {})[name] = tensor.contiguous()
-        self._newest = step
-        self._writing = self._thread.submit(self._write, step, files, record)
+        self._newest = manifest.step
+        self._writing = self._thread.submit(self._write, manifest, files)
 
     def wait(self) -> None:
         """Finish the save that is under way, and raise if it failed."""
@@ -60,8 +53,9 @@ class Saver:
 
     def vouch_until(self, step: int) -> None:
         """Say that the checkpoints up to this step are known to be healthy, so that older ones may go."""
-        doubted, self._healthy_until = self._newest > self._healthy_until, step
-        if doubted and self._newest <= step and dist.get_rank() == 0:
+        newest_was_in_doubt = self._newest > self._healthy_until
+        self._healthy_until = step
+        if newest_was_in_doubt and self._newest <= step and dist.get_rank() == 0:
             self._thread.submit(self._remove_old)
 
     def close(self) -> None:
@@ -69,8 +63,8 @@ class Saver:
         self._thread.shutdown()
         self.wait()
 
-    def _write(self, step: int, files: dict[str, dict[str, Tensor]], record: dict[str, Any]) -> None:
-        partial = self.run.checkpoints / f".step_{step}.partial"
+    def _write(self, manifest: Manifest, files: dict[str, dict[str, Tensor]]) -> None:
+        partial = self.run.checkpoints / f".step_{manifest.step}.partial"
         checksums, problem = {}, None
         try:
             partial.mkdir(parents=True, exist_ok=True)
@@ -89,30 +83,28 @@ class Saver:
             if problems := [problem for _, problem in everyones if problem]:
                 raise OSError(problems[0])
             checksums = {name: checksum for theirs, _ in everyones for name, checksum in theirs.items()}
-            self._commit(
-                partial, {"format_version": FORMAT_VERSION, "step": step, **record, "files": checksums}
-            )
+            self._commit(partial, replace(manifest, files=checksums))
         except OSError as error:
             shutil.rmtree(partial, ignore_errors=True)
             raise OSError(
-                f"could not save step {step} in {self.run.checkpoints} ({error}). Earlier checkpoints are "
-                "unharmed; put that right and run the same command again"
+                f"could not save step {manifest.step} in {self.run.checkpoints} ({error}). Earlier "
+                "checkpoints are unharmed; put that right and run the same command again"
             ) from error
         self._remove_old()
 
-    def _commit(self, partial: Path, manifest: dict[str, Any]) -> None:
-        if missing := [name for name in manifest["files"] if not (partial / name).exists()]:
+    def _commit(self, partial: Path, manifest: Manifest) -> None:
+        if missing := [name for name in manifest.files if not (partial / name).exists()]:
             raise OSError(f"rank 0 cannot see {missing[0]}; run_dir must be on storage that all ranks share")
-        manifest["checksum"] = manifest_checksum(manifest)
-        write_whole(partial / MANIFEST, json.dumps(manifest, indent=1) + "\n")
-        folder = partial.rename(self.run.checkpoints / f"step_{manifest['step']}")
+        write_whole(partial / MANIFEST, manifest.to_json())
+        folder = partial.rename(self.run.checkpoint_folder(manifest.step))
         sync(self.run.checkpoints)
         write_whole(self.run.latest, folder.name + "\n")
 
     def _remove_old(self) -> None:
         """Leave the newest `keep`, and in any case the newest that is known to be healthy.
 
-        Only what a manifest lists goes, the manifest last, so that the next call mends a kill.
+        Only the files that a manifest lists are removed. The manifest goes last, so that if the process is
+        killed halfway, the next call can finish the job.
         """
         saved = self.run.saved_steps()
         healthy = next((step for step in saved if step <= self._healthy_until), 0)
@@ -120,6 +112,6 @@ class Saver:
         for folder in old:
             with contextlib.suppress(DamagedError, OSError):  # someone else's, or it holds their files too
                 if not folder.is_symlink():
-                    for name in [*Checkpoint.open(folder).manifest["files"], MANIFEST]:
+                    for name in [*Checkpoint.open(folder).manifest.files, MANIFEST]:
                         (folder / name).unlink(missing_ok=True)
                     folder.rmdir()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import yaml
 
-from ..settings.config import LAYOUT, SECTIONS, Config
+from ..settings.config import LAYOUT, SECTIONS, TOP_LEVEL, Config
 from .description import RunDescription
 from .run_folder import RunFolder
 
@@ -59,7 +59,8 @@ def _is_same_job(
 ) -> bool:
     settings, used = config.settings(), stored.config.settings()
     names = {name.lstrip("+") for name in swept}
-    sweeps_recipes = any(name.partition(".")[0] not in SECTIONS for name in names)  # these may set any key
+    # A recipe, such as an `experiment=` file, may set any key.
+    sweeps_recipes = any(name.partition(".")[0] not in (*SECTIONS, *TOP_LEVEL) for name in names)
 
     def counts(key: str) -> bool:
         if stored.first_version == 1 and key not in stated:  # it did not record which values were filled in

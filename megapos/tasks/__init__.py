@@ -1,0 +1,1 @@
+"""What is learned. `task.py` has the interface that the trainer uses, and `registry.py` lists the tasks."""

@@ -1,0 +1,51 @@
+"""Causal language modelling: each token predicts the next."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from megapos.data.batch import IGNORE
+from megapos.data.items import Item
+from megapos.data.samples import Sample
+from megapos.tasks.corpus_data import CorpusData
+from megapos.tasks.own_data import OwnData
+from megapos.tasks.task import DataRequest, Task, TaskData
+
+
+class CausalLM(Task):
+    def open_data(self, request: DataRequest) -> TaskData:
+        if request.own_class is None:
+            return CorpusData(request, masked=False)
+        return OwnCausalData(request)
+
+
+class OwnCausalData(OwnData):
+    """Plain ids and Hugging Face's `labels` are shifted by one. `targets` are taken as they are."""
+
+    is_causal = True
+
+    def __init__(self, request: DataRequest) -> None:
+        super().__init__(request)
+        labelled = [item for item in self.train.probes.values() if item.targets_from == "labels"]
+        are_next_tokens = all(_agree(item.targets[:-1], item.tokens[1:]) for item in labelled)
+        are_own_tokens = all(_agree(item.targets[:-1], item.tokens[:-1]) for item in labelled)
+        if are_next_tokens and not are_own_tokens:
+            raise ValueError(
+                f"the `labels` of {self.train.name} are shifted already, and would be shifted again, as "
+                "Hugging Face's are; name them `targets`"
+            )
+
+    def to_sample(self, item: Item, key: np.ndarray) -> Sample:
+        if item.targets_from == "targets":
+            return item
+        shifted = replace(
+            item,
+            targets=np.append(item.targets[1:], IGNORE),
+            per_token={name: values[1:] for name, values in item.per_token.items()},
+        )
+        # The last token predicts nothing, so an item may have one more than fits.
+        return shifted.cut(self.context) if len(item) == self.context + 1 else shifted
+
+
+def _agree(labels: np.ndarray, tokens: np.ndarray) -> bool:
+    return bool(((labels == tokens) | (labels == IGNORE)).all())

@@ -1,0 +1,81 @@
+"""All that the trainer knows of what is learned. A new task implements `Task`, and joins `registry.TASKS`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol
+
+from megapos.data.batch import Batch
+from megapos.data.config import DataConfig
+from megapos.data.tokenizer import Tokenizer
+from megapos.layers.architecture import Architecture
+from megapos.models.kinds import stock_class
+
+
+@dataclass(frozen=True)
+class DataRequest:
+    """What a task opens its data from.
+
+    Attributes:
+        architecture: the model's, completed.
+        seed: decides the order of the samples, and whatever is drawn for each.
+        own_class: what `config._target_` names. The caller imports it, so the library never has to.
+    """
+
+    config: DataConfig
+    tokenizer: Tokenizer
+    architecture: Architecture
+    seed: int
+    own_class: Callable[..., Any] | None = None
+
+
+class TaskData(Protocol):
+    """A run's samples, by number. It is opened once before the ranks start, and then by every rank.
+
+    A sample must depend on the request and on its number alone, however the numbers are split into calls.
+    That makes every layout see the same data, and a resume exact. Batches of equal `count` must have
+    `tokens` of one shape, since the stages of a pipeline agree on it once.
+
+    Attributes:
+        notes: sentences for the run's header.
+        validation_samples: how many rows one validation has; at least one.
+        reads_in_thread: whether batches may be made in a thread while the model runs. Data that uses
+            global random generators must say no, since the model uses them too.
+    """
+
+    notes: list[str]
+    validation_samples: int
+    reads_in_thread: bool
+
+    def train_batch(self, first_sample: int, count: int) -> Batch:
+        """Consecutive samples of an endless stream."""
+
+    def validation_batch(self, first_sample: int, count: int) -> Batch:
+        """Consecutive rows of the validation split, which is the same every time and for every seed."""
+
+    def describe(self) -> dict[str, Any]:
+        """What a checkpoint records of the data, in JSON's types.
+
+        `tokenizer` is the tokenizer's identity, or None if the ids are not known to be its own.
+        """
+
+    def differences(self, recorded: Mapping[str, Any]) -> list[str]:
+        """How the data differs from an earlier `describe()`, as phrases. With any, a run cannot go on."""
+
+
+class Task(ABC):
+    """Gives the batches, and the class of the model whose `loss(batch)` is trained on.
+
+    Attributes:
+        masks_tokens: whether it hides tokens of its input, at `data.mask_rate`.
+    """
+
+    masks_tokens: ClassVar[bool] = False
+
+    @abstractmethod
+    def open_data(self, request: DataRequest) -> TaskData:
+        """Open and check the data. Raises ValueError for what the user must put right."""
+
+    def model_class(self, architecture: Architecture) -> Any:
+        """The class that is trained unless `model._target_` names another."""
+        return stock_class(architecture)
