@@ -19,6 +19,7 @@ hydra:
       $APP_CONFIG_GROUPS
       Common keys, set as in `train.steps=2000`:
         data.train, data.val        text, JSON Lines, Parquet or token files; a list blends them
+        data._target_               your own dataset class, in place of data.train
         data.tokenizer              bytes, a hub name or a folder
         model.init_from             a hub name, a Hugging Face folder or a run
         model.layers, .hidden, .heads, .context, .dropout, .position

@@ -66,11 +66,15 @@ def loss_from_logits(model: nn.Module, batch: Batch) -> Loss:
     name, options = type(model).__name__, {}
     if batch.document_ids is not None:
         if not takes_keyword(model.forward, "document_ids"):
+            is_packed = batch.attention_mask is None
+            way_out = "set data.isolate_documents=false" if is_packed else "give items that need no padding"
             raise ValueError(
                 f"{name}.forward takes no document_ids, so it cannot keep documents apart; add that "
-                "argument, or set data.isolate_documents=false"
+                f"argument, or {way_out}"
             )
         options["document_ids"] = batch.document_ids
+    if batch.token_type_ids is not None and takes_keyword(model.forward, "token_type_ids"):
+        options["token_type_ids"] = batch.token_type_ids
     logits = model(batch.tokens, **options)
     if not isinstance(logits, Tensor) or logits.shape[:-1] != batch.targets.shape:
         found = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"

@@ -1,7 +1,6 @@
 """A checkpoint of a run as a `Source`. What lies around it is used only if it belongs to that checkpoint."""
 
 import logging
-import math
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import fields
@@ -30,11 +29,11 @@ class RunSource(Source):
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint, self._run_dir = checkpoint, checkpoint.folder.parent.parent
-        config = checkpoint.manifest["config"]
+        config = checkpoint.manifest.config
         try:
             architecture = _stored_architecture(config.get("model"))
             _check_data_settings(config.get("data"))
-            _check_data_record(checkpoint.manifest["data"])
+            _check_data_record(checkpoint.manifest.data)
         except ValueError as error:
             raise DamagedError(f"cannot load {checkpoint.folder}: in its {MANIFEST}, {error}") from None
         super().__init__(str(checkpoint.folder), architecture, config)
@@ -84,8 +83,8 @@ class RunSource(Source):
     @cached_property
     def tokenizer_identity(self) -> str | None:
         """None if it was trained on token files whose tokenizer nobody named."""
-        identity, settings = self.checkpoint.manifest["data"]["tokenizer"], self.run_config["data"]
-        is_version_1 = self.checkpoint.manifest["format_version"] == 1
+        identity, settings = self.checkpoint.manifest.tokenizer_identity, self.run_config["data"]
+        is_version_1 = self.checkpoint.manifest.format_version == 1
         if not is_version_1 or settings.get("tokenizer") or settings.get("train") is None:
             return identity
         try:  # version 1 recorded `bytes` for such files
@@ -110,8 +109,8 @@ class RunSource(Source):
             )
 
     def check_healthy(self) -> None:
-        loss = self.checkpoint.manifest.get("val_loss")
-        if isinstance(loss, float) and not math.isfinite(loss):
+        if self.checkpoint.manifest.has_diverged:
+            loss = self.checkpoint.manifest.val_loss
             raise ValueError(
                 f"the validation loss of {self.name} is {loss}; use a checkpoint from before it diverged"
             )
@@ -161,6 +160,8 @@ def _check_data_settings(settings: Any) -> None:
 
 def _check_data_record(record: dict[str, Any]) -> None:
     """What every version has recorded of its data."""
+    if "class" in record and "tokenizer" in record:  # a dataset of the user's
+        return
     if missing := RECORD_KEYS - record.keys():
         raise ValueError(f"the record of the data has no {min(missing)}")
     corpora = record["train"]

@@ -175,6 +175,7 @@ class Transformer(GroupModule):
         A stage before the last returns the next one's `stream`.
         """
         given: dict[str, Any] = {"document_ids": batch.document_ids, "stream": stream}
+        given["token_type_ids"] = batch.token_type_ids
         hidden = self.hidden_states(batch.tokens, **{k: v for k, v in given.items() if v is not None})
         if not self.is_last_stage:
             return hidden

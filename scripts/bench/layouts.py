@@ -79,10 +79,12 @@ def _save_and_load(device: torch.device, config: Config) -> str:
     from megapos.train.run.loop import shared_damage, start_engine
     from megapos.train.storage.saver import Saver
 
+    from megapos.checkpoint import Manifest
+
     run, engine = RunFolder(str(config.run_dir)), start_engine(config, device)
     engine.train_step(1, [open_data(config)[1].train_batch(0, 1).map(lambda tensor: tensor.to(device))])
     saver, before, start = Saver(run, 1), held_memory("cpu"), now(device.type)
-    saver.save(1, engine.full_tensors(), {"config": asdict(config), "data": {}})
+    saver.save(Manifest(step=1, config=asdict(config), data={}), engine.full_tensors())
     pause = time.perf_counter() - start
     saver.wait()
     dist.barrier()

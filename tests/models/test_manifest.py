@@ -27,7 +27,7 @@ def test_a_damaged_manifest_is_refused_unless_it_still_means_the_same(folder):
     for _ in range(500):
         (folder / MANIFEST).write_bytes(mutate_bytes(VALID, generator))
         try:
-            assert Checkpoint.open(folder).manifest == json.loads(VALID)
+            assert Checkpoint.open(folder).manifest == Checkpoint.open(RELEASED).manifest
         except ValueError as error:
             assert MANIFEST in str(error)
             refused += 1

@@ -195,7 +195,7 @@ def run_on_bare_tokens(request, tmp_path, monkeypatch):
     if request.param == "today":
         model = "model.vocab_size=300", "model.layers=1", "model.context=16", "parallel.tensor=1"
         run = train(Path("new"), Path("tokens.bin"), *model, "train.steps=1", "train.global_batch=2")
-    return run, open_source(run).checkpoint.manifest["val_loss"]
+    return run, open_source(run).checkpoint.manifest.val_loss
 
 
 def test_token_files_with_no_known_tokenizer_are_not_taken_for_bytes(command, run_on_bare_tokens, corpus):

@@ -67,7 +67,7 @@ def _data_config(source: Source, args: argparse.Namespace) -> DataConfig:
 
     config = DataConfig()
     if isinstance(source, RunSource):
-        config, directory = source.data_config, source.checkpoint.manifest.get("directory")
+        config, directory = source.data_config, source.checkpoint.manifest.directory
         paths = {key: located(getattr(config, key), directory) for key in ("train", "val", "cache_dir")}
         config = replace(config, **paths)
     if args.corpus:
@@ -115,7 +115,7 @@ def _open_validation(
     else:
         validation = Validation.open(config, tokenizer, **options)
     if isinstance(source, RunSource) and not args.corpus:
-        recorded = source.checkpoint.manifest["data"]
+        recorded = source.checkpoint.manifest.data
         if config.val is None:
             differences = data_differences(recorded, data)
         else:

@@ -14,9 +14,9 @@ from megapos.layers.architecture import Architecture
 from megapos.layers.head import VocabParallelHead
 from megapos.layers.named_draws import named_draws, works_on_meta
 from megapos.models.contract import Pipelined, pipeline_obstacle, takes_keyword
-from megapos.models.kinds import stock_class
 from megapos.optim.patterns import matching_parameters
 from megapos.parallel.grid import Grid, Group
+from megapos.tasks.registry import task_for
 
 from ..settings.config import Config, load_target
 from ..settings.costs import stage_layers
@@ -24,7 +24,9 @@ from .description import Description, find_blocks
 
 
 def model_class(config: Config) -> Any:
-    return load_target(config.model._target_) if config.model._target_ else stock_class(config.model)
+    if config.model._target_:
+        return load_target(config.model._target_)
+    return task_for(config.task, config.model).model_class(config.model)
 
 
 def _optional_keywords(config: Config) -> dict[str, tuple[str, Any]]:

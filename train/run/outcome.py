@@ -29,7 +29,7 @@ def already_done(config: Config, checkpoint: Checkpoint, quiet: bool = False) ->
     if not quiet:
         state = "is finished" if checkpoint.step >= config.train.steps else "has reached train.stop_at"
         print(f"The run in {config.run_dir} {state} at step {checkpoint.step}; nothing was changed.")
-    return Outcome(checkpoint.step, checkpoint.manifest["val_loss"])
+    return Outcome(checkpoint.step, checkpoint.manifest.val_loss)
 
 
 def resume_command(config: Config) -> str:

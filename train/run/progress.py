@@ -2,7 +2,6 @@
 
 import math
 import time
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +11,7 @@ from megapos.checkpoint import Checkpoint
 from ..engine.engine import Engine
 from .report import Report
 
-LOGGED_TOO = ("step", "tflops", "mfu", "peak_memory")  # by the report
+LOGGED_TOO = ("step", "tokens_per_second", "seconds", "tflops", "mfu", "peak_memory")
 
 
 class DivergedError(Exception):
@@ -27,10 +26,11 @@ class Progress:
     """
 
     def __init__(self, engine: Engine, checkpoint: Checkpoint | None) -> None:
-        saved = {} if checkpoint is None else checkpoint.manifest
         self.engine, self.pending = engine, list[Tensor]()
-        self.step, self.val_loss = saved.get("step", 0), saved.get("val_loss")
-        self.skipped, self.seconds = saved.get("skipped_steps", 0), saved.get("seconds", 0.0)
+        self.step, self.skipped, self.seconds = 0, 0, 0.0
+        if checkpoint is not None:
+            saved = checkpoint.manifest
+            self.step, self.skipped, self.seconds = saved.step, saved.skipped_steps, saved.seconds
         self.failed_in_a_row = 0
         self._since = self.step, time.perf_counter()
 
@@ -57,19 +57,23 @@ class Progress:
         return f"the loss or the gradient was not finite in {steps}"
 
     def measure(self) -> dict[str, float]:
-        """A line of metrics for the last step, which must have been read."""
+        """A line of metrics: `last_step_metrics`, and the speed since the last line."""
+        values = self.last_step_metrics()
+        (step, then), now = self._since, time.perf_counter()
+        self._since, self.seconds = (self.step, now), self.seconds + now - then
+        speed = (self.step - step) * self.engine.config.step_tokens / (now - then)
+        return values | {"tokens_per_second": speed, "seconds": self.seconds}
+
+    def last_step_metrics(self) -> dict[str, float]:
+        """Those that do not depend on the clock. The step must have been read."""
         config = self.engine.config
         own = self.engine.step_metrics()
         _, norm, _ = self.engine.update.outcome.tolist()
-        (step, then), now = self._since, time.perf_counter()
-        self._since, self.seconds = (self.step, now), self.seconds + now - then
         values = {
             "loss": own.pop("loss"),
             "grad_norm": norm,
             "lr": config.optim.peak_lr * self.engine.learning_rate_factor(self.step),
-            "tokens_per_second": (self.step - step) * config.step_tokens / (now - then),
             "tokens": self.step * config.step_tokens,
-            "seconds": self.seconds,
             "skipped_steps": self.skipped,
         }
         if self.engine.update.is_scaled:
@@ -80,6 +84,5 @@ class Progress:
             )
         return values | own
 
-    def record(self, val_loss: float | None) -> dict[str, Any]:
-        seconds = self.seconds + time.perf_counter() - self._since[1]
-        return {"val_loss": val_loss, "skipped_steps": self.skipped, "seconds": seconds}
+    def seconds_so_far(self) -> float:
+        return self.seconds + time.perf_counter() - self._since[1]

@@ -15,7 +15,7 @@ from megapos.optim.decay import weight_decay_groups
 
 from ..engine.model import construct, layout_obstacle, model_class
 from ..settings import costs, hardware
-from ..settings.config import DERIVED, Config, ParallelConfig, load_target
+from ..settings.config import DERIVED, Config, ParallelConfig, require_importable
 from .planner import Planner
 
 CPU_MICRO_BATCH_TOKENS = 4096
@@ -98,17 +98,7 @@ def _adopt_source(config: Config, stated: Collection[str]) -> None:
 
 
 def _check_extras(config: Config) -> None:
-    targets = {"model": config.model._target_, "optim": config.optim._target_}
-    targets |= {f"model.parts.{name}": part["_target_"] for name, part in config.model.parts.items()}
-    for key, target in targets.items():
-        try:
-            if target is not None:
-                load_target(target)
-        except (ImportError, AttributeError, ValueError) as error:
-            raise ValueError(
-                f"{key}._target_={target} cannot be imported ({error}); "
-                "install its package, or run from its folder"
-            ) from error
+    require_importable(config.targets())
     if (config.optim.no_decay or config.model.freeze) and works_on_meta(model_class(config)):
         weight_decay_groups(construct(config, None), 0.0, exclude=config.optim.no_decay)
     if config.log.wandb is not None and importlib.util.find_spec("wandb") is None:
