@@ -26,25 +26,25 @@ class RawFile:
 
     def __init__(self, path: Path, options: TextOptions) -> None:
         self.path, self._key, self._format_is_stated = path, options.text_key, options.format is not None
-        self._kind, self._compression = file_format(path, options.format)
+        self._format, self._compression = file_format(path, options.format)
         self._file: BinaryIO | None = None
 
     @property
     def position(self) -> int:
-        """How many of the bytes on disk are behind us."""
+        """How many of the file's bytes on disk have been read."""
         return self._file.tell() if self._file and not self._file.closed else 0
 
     def blocks(self) -> Iterator[Block]:
         """Every document, in blocks of up to `BLOCK_SIZE` characters."""
         try:
-            if self._kind != "parquet" and not self._format_is_stated:
-                refuse_misnamed(self.path, self._head(), self._kind, self._key)
-            if self._kind == "text":
+            if self._format != "parquet" and not self._format_is_stated:
+                refuse_misnamed(self.path, self._head(), self._format, self._key)
+            if self._format == "text":
                 yield from ((text, False) for text in self._text())
                 yield "", True
                 return
             readers = {"jsonl": self._json, "csv": self._csv, "tsv": self._tsv, "parquet": self._parquet}
-            for text in readers[self._kind]():
+            for text in readers[self._format]():
                 start = 0
                 while len(text) - start > BLOCK_SIZE:
                     yield text[start : start + BLOCK_SIZE], False
@@ -72,7 +72,8 @@ class RawFile:
             return file.read(HEAD_SIZE)
 
     def _error(self, place: str, error: Exception) -> ValueError:
-        return ValueError(f"{self.path}{place and ', '}{place}: {_cause(error)}")
+        where = f"{self.path}, {place}" if place else self.path
+        return ValueError(f"{where}: {_cause(error)}")
 
     def _text(self) -> Iterator[str]:
         line = 1
@@ -125,7 +126,7 @@ class RawFile:
         return _as_text(record[self._key], self._key)
 
     def _csv(self) -> Iterator[str]:
-        """Spreadsheets separate by semicolons in many countries. The right mark is one that gives our key."""
+        """Spreadsheets may separate by semicolons. We take the mark under which the header has our key."""
         header = self._head().decode("utf-8-sig", "replace").lstrip("\r\n").splitlines()[:1]
         marks = (mark for mark in ",;\t" if self._key in next(csv.reader(header, delimiter=mark), ()))
         return self._column(next(marks, ","), quoted=True)

@@ -23,7 +23,7 @@ CHECK_SIZE = 1 << 18  # entries of the index at a time
 
 @dataclass(frozen=True)
 class Metadata:
-    """`PREFIX.meta.json`: what Megatron's own header leaves out. Version 1 has no field with a default."""
+    """`PREFIX.meta.json`: what Megatron's header leaves out. Version 1 lacks the fields with defaults."""
 
     tokenizer: str
     tokenizer_identity: str

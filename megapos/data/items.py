@@ -65,11 +65,15 @@ def _named(returned: Any) -> dict[str, Any]:
         if "input_ids" in named:  # `tokens` may be the words that these came from
             named["tokens"] = named.pop("input_ids")
         return named
-    if isinstance(returned, tuple | list) and returned and np.ndim(_numbers(returned[0])) > 0:
+    if isinstance(returned, tuple | list) and returned and _is_sequence(returned[0]):
         if len(returned) > 2:
             raise ItemError(f"has {len(returned)} parts; to give more than (inputs, targets), return a dict")
         return dict(zip(("tokens", "targets"), returned, strict=False))
     return {"tokens": returned}
+
+
+def _is_sequence(value: Any) -> bool:
+    return (array := _numbers(value)) is not None and array.ndim > 0
 
 
 def _numbers(value: Any) -> np.ndarray | None:

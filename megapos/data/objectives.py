@@ -48,7 +48,7 @@ class Objective(ABC):
     def count(self, corpus: Corpus, *, partial: bool) -> int:
         """How many whole windows `corpus` has, plus the last `partial` one if that has a target."""
         whole, rest = divmod(max(len(corpus) - (self.width - self.stride), 0), self.stride)
-        return whole + (partial and rest > 0)
+        return whole + 1 if partial and rest else whole
 
     def _read(self, windows: Sequence[Window]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """`[rows, width]` each: the tokens, which of them are real, and where documents begin."""
@@ -137,7 +137,7 @@ class FramedMaskedObjective(MaskedObjective):
 
     def count(self, corpus: Corpus, *, partial: bool) -> int:
         whole, rest = divmod(len(self._slots_of(corpus) if self.isolate else corpus), self.stride)
-        return whole + (partial and rest > 0)
+        return whole + 1 if partial and rest else whole
 
     def _read(self, windows: Sequence[Window]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         rows = len(windows)

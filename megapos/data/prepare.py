@@ -192,7 +192,11 @@ def _frame(
 
 
 def _publish(draft: Path, output: Path) -> None:
-    """Move a finished set into place. The `.bin` goes first and comes last: without it nothing opens."""
+    """Move a finished set into place.
+
+    Nothing opens without a `.bin`. So the old one is removed first and the new one arrives last, and no
+    reader ever sees a mixed set.
+    """
     suffixes = META, IDX, BIN
     for suffix in suffixes:
         with beside(draft, suffix).open("rb") as file:

@@ -42,9 +42,9 @@ def data_differences(recorded: Record, data: Dataset) -> list[str]:
     if "class" in recorded:
         return [f"the run trained on data._target_={recorded['class']}, and not on files"]
     now, settings = describe_data(data), recorded.get("settings", {})
-    found = []
+    is_version_1, found = "version" not in recorded, []
     if now["tokenizer"] is None:
-        same_tokenizer = recorded["tokenizer"] is None or "version" not in recorded  # 1 recorded `bytes`
+        same_tokenizer = recorded["tokenizer"] is None or is_version_1  # which recorded `bytes` for none
     else:  # naming the tokenizer of token files later changes no token
         unknown = recorded["tokenizer"] is None
         same_tokenizer = unknown or data.tokenizer.has_identity(recorded["tokenizer"])
@@ -59,7 +59,7 @@ def data_differences(recorded: Record, data: Dataset) -> list[str]:
         found.append(f"the weights of data.train were {recorded['weights']} and are {now['weights']}")
 
     changed = _corpus_differences("data.train", recorded, recorded["train"], data.corpora)
-    if "version" in recorded:  # version 1 did not record validation data
+    if not is_version_1:  # which did not record validation data
         val = None if now["val"] is None else data.validation.corpora
         changed += _corpus_differences("data.val", recorded, recorded["val"], val)
     elif changed:

@@ -87,6 +87,7 @@ def verified_reads() -> Iterator[None]:
 
 @lru_cache(maxsize=128)
 def _map(file: MappedFile, version: tuple[int, ...]) -> mmap.mmap | bytes:
+    """`version` is only part of the cache's key, so that a file with a new stamp is mapped again."""
     if file.size == 0:
         return b""
     with file.path.open("rb") as stream:
@@ -165,7 +166,7 @@ class TokenFile:
         return tokens
 
     def check(self, vocab_size: int) -> None:
-        """Find a wrong vocabulary now, as far as a bounded scan can, and fix the content that may be read."""
+        """Look for tokens beyond the vocabulary in `spots`, and hash the file to notice later changes."""
         for start, stop in spots(len(self)):
             self.read(start, stop, vocab_size)
         _ = self.digest

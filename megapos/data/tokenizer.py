@@ -143,7 +143,7 @@ class Tokenizer(ABC):
         total = 0
         for token, count in zip(*np.unique(list(ids), return_counts=True), strict=True):
             if token == self.end_of_text_id:
-                total += count * (1 - self._added_bytes)
+                total += count * (1 - self._added_bytes)  # less the space that its document did not have
             elif token not in self.opening_ids:
                 total += count * self._byte_size(int(token))
         return int(total)

@@ -21,7 +21,7 @@ from .outcome import resume_command
 from .progress import DivergedError, Progress
 from .resolve import usual_learning_rate
 
-# fp16 skips a few steps in a row while it finds its loss scale. This many are no longer that.
+# fp16 skips a few steps in a row while it finds its loss scale. A run that skips this many is stuck.
 STUCK_STEPS = 10
 
 
@@ -31,10 +31,11 @@ def require_finite(val_loss: float, step: int) -> None:
 
 
 def is_worth_saving(progress: Progress, data: TaskData, val_loss: float | None, is_leaving: bool) -> bool:
-    """False while the run is stuck but may yet recover. It raises where the run cannot."""
+    """False while the run is stuck but may yet recover. Raises `DivergedError` if it cannot recover."""
     if not progress.engine.has_finite_weights():
         raise DivergedError(f"the weights are not finite after step {progress.step}")
-    if progress.failed_in_a_row and val_loss is None:  # is it this batch and this loss scale, or the weights?
+    if progress.failed_in_a_row and val_loss is None:
+        # The last batch or the loss scale may be to blame. Validation shows whether the weights are.
         require_finite(feed.validate(progress.engine, data)["val_loss"], progress.step)
     if progress.engine.update.loss_scale < 1:  # it halves at each overflow, and gradients now round to zero
         raise DivergedError(

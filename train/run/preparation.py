@@ -102,7 +102,7 @@ def prepared(command: Config, stated: Collection[str] = (), launched: int = 0) -
 def _request_and_checkpoint(
     command: Config, stated: Collection[str], run: RunFolder
 ) -> tuple[Request, Checkpoint | None]:
-    """Reading every byte of the checkpoint is left to the ranks, unless there will be none."""
+    """The ranks check the checkpoint's files. If the run is finished no rank starts, so it is done here."""
     checkpoint, _ = run.newest_checkpoint(lambda found: [])
     request = make_request(command, stated, run, checkpoint)
     last_step = request.config.last_step

@@ -291,7 +291,7 @@ def settings_in(tree: Mapping[str, Any]) -> dict[str, Any]:
 
 def _without_unneeded_corpus(settings: Any) -> Any:
     """Some recipes demand a `data.train`, and a dataset of the user's takes its place."""
-    data = settings.get("data") if OmegaConf.is_dict(settings) else None
+    data: Any = settings.get("data") if OmegaConf.is_dict(settings) else None
     if OmegaConf.is_dict(data) and OmegaConf.is_missing(data, "train") and OmegaConf.select(data, "_target_"):
         return OmegaConf.merge(settings, {"data": {"train": None}})
     return settings

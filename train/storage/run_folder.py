@@ -71,7 +71,8 @@ class RunFolder:
             raise ValueError(f"run_dir={self.path} is a file; name a folder")
         ours = [self.config, self.metrics, self.environment, self.tokenizer, self.latest]
         taken = [p for p in (*ours, self.path / RECORD, self.path / ORIGIN) if p.exists() or p.is_symlink()]
-        # A shell may have just made the log, and a link may lead the checkpoints to another disk.
+        # An empty log is allowed, as a shell's `>` makes one. So is an empty folder for the checkpoints,
+        # which may be a link to another disk.
         if self.log.exists() and self.log.stat().st_size:
             taken.append(self.log)
         if self.checkpoints.is_file() or any(self.checkpoints.glob("*")):
