@@ -99,7 +99,9 @@ def _adopt_source(config: Config, stated: Collection[str]) -> None:
 
 def _check_extras(config: Config) -> None:
     require_importable(config.targets())
-    if (config.optim.no_decay or config.model.freeze) and works_on_meta(model_class(config)):
+    if (config.optim.no_decay or config.model.freeze or config.model.parts) and works_on_meta(
+        model_class(config)
+    ):
         weight_decay_groups(construct(config, None), 0.0, exclude=config.optim.no_decay)
     if config.log.wandb is not None and importlib.util.find_spec("wandb") is None:
         raise ValueError("log.wandb needs the wandb package; install megapos with its `wandb` extra")
