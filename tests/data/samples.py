@@ -1,6 +1,7 @@
 """Small corpora in each format, and short ways to open them."""
 
 import json
+import warnings
 
 import numpy as np
 import torch
@@ -37,7 +38,8 @@ def llmc(path, tokens, magic=20240520, version=1, dtype="<u2"):
 
 def megatron(prefix, documents, dtype=np.int32):
     """Write `documents`, each a list of sequences, with Megatron-Core's builder."""
-    from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
+    with warnings.catch_warnings(action="ignore"):  # about its optional GPU packages
+        from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 
     prefix = str(prefix).removesuffix(".bin")
     builder = IndexedDatasetBuilder(f"{prefix}.bin", dtype)
