@@ -2,7 +2,6 @@
 
 import fcntl
 import json
-import math
 import secrets
 import shutil
 from collections.abc import Callable, Iterator
@@ -46,6 +45,9 @@ class RunFolder:
         self.latest = self.path / "latest"  # outlives the checkpoints, so that their loss is noticed
         self._lock = self.path / ".lock"
 
+    def checkpoint_folder(self, step: int) -> Path:
+        return self.checkpoints / f"step_{step}"
+
     def holds_run(self) -> bool:
         """Whether megapos has begun a run here. That takes a file whose content only megapos writes."""
         from megapos.checkpoint import Checkpoint, DamagedError, checkpoint_folders
@@ -69,7 +71,8 @@ class RunFolder:
             raise ValueError(f"run_dir={self.path} is a file; name a folder")
         ours = [self.config, self.metrics, self.environment, self.tokenizer, self.latest]
         taken = [p for p in (*ours, self.path / RECORD, self.path / ORIGIN) if p.exists() or p.is_symlink()]
-        # A shell may have just made the log, and a link may lead the checkpoints to another disk.
+        # An empty log is allowed, as a shell's `>` makes one. So is an empty folder for the checkpoints,
+        # which may be a link to another disk.
         if self.log.exists() and self.log.stat().st_size:
             taken.append(self.log)
         if self.checkpoints.is_file() or any(self.checkpoints.glob("*")):
@@ -108,7 +111,7 @@ class RunFolder:
         from megapos.checkpoint import checkpoint_folders, newest_checkpoint
 
         def faults(checkpoint: "Checkpoint") -> list[str]:
-            if not math.isfinite(checkpoint.manifest.get("val_loss") or 0):  # version 1 saved these
+            if checkpoint.manifest.has_diverged:
                 return [f"{checkpoint.folder} has diverged: its validation loss is not finite"]
             return damage(checkpoint)
 
