@@ -104,6 +104,11 @@ class Architecture:
             raise ValueError(f"model.position=rotary needs an even model.head_dim, not {full.head_dim}")
         return full
 
+    @property
+    def is_causal(self) -> bool:
+        """Whether each position predicts the next token from those before it, rather than a masked one."""
+        return self.kind == "gpt"
+
     def check_tensor_size(self, size: int) -> None:
         """Attention is split by whole heads."""
         if self.kv_heads not in (0, self.heads):
