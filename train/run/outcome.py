@@ -56,7 +56,7 @@ def _can_sample(config: Config, tokenizer: Tokenizer) -> bool:
     return (
         bool(wanted)
         and model.kind == "gpt"
-        and not model._target_
+        and not (model._target_ or model.parts)
         and tokenizer.vocab_size <= model.vocab_size
     )
 
