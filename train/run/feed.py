@@ -1,9 +1,7 @@
 """Which samples each rank gets. A step's samples depend on its number alone."""
 
-import math
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from contextlib import closing
-from itertools import chain
 
 import torch
 from torch.profiler import record_function
@@ -15,6 +13,7 @@ from megapos.parallel.grid import Grid
 
 from ..engine.engine import Engine
 from ..settings.config import Config
+from .validation import validation_rounds
 
 
 def training_batches(
@@ -35,22 +34,7 @@ def training_batches(
 
 
 def validate(engine: Engine, data: Dataset) -> dict[str, float]:
-    """`val_loss` and the model's other metrics over the whole split.
-
-    Ranks take turns at the full micro-batches, and then the first rank takes the samples that are left. No
-    batch is padded, since a model's own loss might count the padding. A rank with nothing to do must still
-    take part in the collectives, so it repeats the first batch of the round, which does not count.
-    """
+    """`val_loss` and the model's other metrics over the whole split."""
     size, group = engine.config.train.micro_batch, engine.grid.data
-    full, rest = divmod(data.validation_samples, size)
-
-    def one_round(firsts: range, samples: int) -> tuple[int, Iterator[tuple[Batch, bool]]]:
-        own, turns = firsts[group.rank() :: group.size()], math.ceil(len(firsts) / group.size())
-        read = ([data.validation_batch(first, samples)] for first in [*own, firsts[0]][:turns])
-        batches = chain.from_iterable(prefetch(read, engine.device))
-        return turns, ((batch, turn < len(own)) for turn, batch in enumerate(batches))
-
-    rounds = [one_round(range(0, full * size, size), size)] if full else []
-    if rest:
-        rounds.append(one_round(range(full * size, full * size + 1), rest))
+    rounds = validation_rounds(data.validation_batch, data.validation_samples, size, group, engine.device)
     return {f"val_{name}": value for name, value in engine.evaluate(rounds).items()}
