@@ -1,16 +1,21 @@
-"""Continuing a prompt with a GPT, and filling in masks with a BERT."""
+"""Continuing a prompt, and filling in masks, with a GPT, a BERT or any module that maps ids to logits."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from megapos.data.tokenizer import Tokenizer
-from megapos.layers.init import derive_seed
+from megapos.layers.architecture import Architecture
+from megapos.layers.init import derive_seed, seeded
+from megapos.models.stock_code import has_stock_forward
 from megapos.models.transformer import Transformer
 from megapos.parallel.collectives import from_first_rank
+from megapos.parallel.grid import Group
+from megapos.parallel.shard import GroupModule
 
 
 class Continuation(Iterator[int]):
@@ -39,7 +44,7 @@ class Continuation(Iterator[int]):
 
 
 def generate(
-    model: Transformer,
+    model: nn.Module,
     prompt_ids: Sequence[int] | Tensor,
     max_new_tokens: int,
     *,
@@ -56,6 +61,9 @@ def generate(
     When the text outgrows the model's positions, the older half of the window is dropped and the rest is
     read again. So a token costs two positions on average, and the cache does not change the result.
 
+    A model with code of the user's in its forward pass gets no cache: its `forward` reads the whole window
+    for each token. One with no attribute `architecture` is taken to have no limit on its positions.
+
     Args:
         temperature: divides the logits. 0 always takes the likeliest token.
         top_k, top_p: keep the k likeliest tokens, and of those the fewest whose probabilities reach p.
@@ -67,7 +75,8 @@ def generate(
     >>> len(list(tokens)), tokens.stop_reason
     (5, 'length')
     """
-    if model.kind != "gpt":
+    architecture = _architecture(model)
+    if architecture and not architecture.is_causal:
         raise ValueError(f"generate needs a GPT; a {type(model).__name__} fills in masks, with fill_masks")
     if max_new_tokens < 0:
         raise ValueError(f"max_new_tokens={max_new_tokens} must be 0 or more")
@@ -80,29 +89,53 @@ def generate(
     generator = torch.Generator().manual_seed(derive_seed(seed))
     draw = partial(_draw, temperature=temperature, top_k=top_k, top_p=top_p, generator=generator)
     prompt = _one_sequence(model, prompt_ids)
-    tokens = _continue(model, prompt, max_new_tokens, lambda logits: draw(logits[:vocab_size]), use_cache)
+    use_cache = use_cache and has_stock_forward(model)
+    tokens = _continue(
+        model, prompt, max_new_tokens, lambda logits: draw(logits[:vocab_size]), use_cache, seed
+    )
     stop_ids = [] if stop_id is None else torch.as_tensor(stop_id).flatten().tolist()
     return Continuation(tokens, stop_ids)
 
 
 def _continue(
-    model: Transformer,
+    model: nn.Module,
     prompt: list[int],
     count: int,
     draw: Callable[[Tensor], Tensor],
     use_cache: bool,
+    seed: int,
 ) -> Iterator[int]:
-    limit, device = model.architecture.max_positions, next(model.parameters()).device
-    window, cache = prompt[-limit:], model.new_cache()
-    for _ in range(count):
+    architecture, device, group = _architecture(model), next(model.parameters()).device, _tensor_group(model)
+    limit = architecture.max_positions if architecture else len(prompt) + count
+    new_reader = _cached_reader if use_cache else _plain_reader
+    window, last_logits = prompt[-limit:], new_reader(model, device)
+    for step in range(count):
         if len(window) > limit:
-            window, cache = window[-((limit + 1) // 2) :], model.new_cache()
-        unread = torch.tensor([window[cache[0].length :]], device=device)
-        with _evaluating(model):  # not held across the yield, where the caller's code runs
-            hidden = model.hidden_states(unread, cache=cache if use_cache else None)
-            token = int(from_first_rank(draw(model.predict(hidden[0, -1:])[0].cpu()), model.group))
+            newer_half = (limit + 1) // 2
+            window, last_logits = window[-newer_half:], new_reader(model, device)
+        # The seed makes a model's own random draws the same on all ranks. Neither context is held across
+        # the yield, where the caller's code runs.
+        with _evaluating(model), seeded(device, seed, step):
+            token = int(from_first_rank(draw(last_logits(window).cpu()), group))
         window.append(token)
         yield token
+
+
+def _plain_reader(model: nn.Module, device: torch.device) -> Callable[[list[int]], Tensor]:
+    """A function from a window of ids to the logits of the token that follows it."""
+    return lambda window: logits_of(model, torch.tensor([window], device=device))[0, -1]
+
+
+def _cached_reader(model: nn.Module, device: torch.device) -> Callable[[list[int]], Tensor]:
+    """The same for a window that only grows. Each call reads the ids that are new."""
+    transformer = cast(Transformer, model)
+    cache = transformer.new_cache()
+
+    def last_logits(window: list[int]) -> Tensor:
+        unread = torch.tensor([window[cache[0].length :]], device=device)
+        return transformer.predict(transformer.hidden_states(unread, cache=cache)[0, -1:])[0]
+
+    return last_logits
 
 
 def _draw(
@@ -128,7 +161,7 @@ def _draw(
 
 
 def fill_masks(
-    model: Transformer,
+    model: nn.Module,
     ids: Sequence[int] | Tensor,
     mask_id: int,
     *,
@@ -144,13 +177,15 @@ def fill_masks(
     >>> [len(guesses) for guesses in fill_masks(model, [1, 10, 2, 10], mask_id=10, top_k=3)]
     [3, 3]
     """
-    if model.kind != "bert":
+    architecture = _architecture(model)
+    if architecture and architecture.is_causal:
         raise ValueError(f"fill_masks needs a BERT; a {type(model).__name__} continues text, with generate")
     if top_k < 1:
         raise ValueError(f"top_k={top_k} must be 1 or more")
-    tokens = torch.tensor([_one_sequence(model, ids)], device=next(model.parameters()).device)
-    with _evaluating(model):
-        logits = model.predict(model.hidden_states(tokens)[tokens == mask_id])[:, :vocab_size]
+    device = next(model.parameters()).device
+    tokens = torch.tensor([_one_sequence(model, ids)], device=device)
+    with _evaluating(model), seeded(device, "fill_masks"):
+        logits = logits_of(model, tokens)[tokens == mask_id][:, :vocab_size]
     chances, guesses = logits.float().softmax(-1).topk(min(top_k, logits.shape[1]))
     return [list(zip(*row, strict=True)) for row in zip(guesses.tolist(), chances.tolist(), strict=True)]
 
@@ -165,15 +200,41 @@ def stream_text(tokenizer: Tokenizer, prompt_ids: Sequence[int], new_ids: Iterab
     return tokenizer.decode_stream(prompt_ids, new_ids)
 
 
-def _one_sequence(model: Transformer, ids: Sequence[int] | Tensor) -> list[int]:
-    tokens, vocab_size = torch.as_tensor(ids), model.architecture.vocab_size
+def logits_of(model: nn.Module, tokens: Tensor) -> Tensor:
+    """What the model's `forward` gives for `[batch, length]` ids, checked to be logits."""
+    name = type(model).__name__
+    if getattr(model.forward, "__func__", None) is nn.Module.forward:
+        raise ValueError(f"{name} has no forward; give it one that maps [batch, length] ids to logits")
+    logits = model(tokens)
+    if not isinstance(logits, Tensor) or logits.shape[:-1] != tokens.shape:
+        found = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
+        raise ValueError(
+            f"{name}.forward returned {found}, not logits for ids of shape {tuple(tokens.shape)}"
+        )
+    return logits
+
+
+def _architecture(model: nn.Module) -> Architecture | None:
+    found = getattr(model, "architecture", None)
+    return found if isinstance(found, Architecture) else None
+
+
+def _tensor_group(model: nn.Module) -> Group:
+    """The ranks that the model's layers are split over."""
+    groups = (module.group for module in model.modules() if isinstance(module, GroupModule))
+    return next((group for group in groups if group is not None), None)
+
+
+def _one_sequence(model: nn.Module, ids: Sequence[int] | Tensor) -> list[int]:
+    tokens, architecture = torch.as_tensor(ids), _architecture(model)
     if not tokens.numel() or tokens.shape not in ((tokens.numel(),), (1, tokens.numel())):
         raise ValueError(
             f"the prompt must be one sequence of 1 or more ids, not of shape {tuple(tokens.shape)}"
         )
-    if len(outside := tokens[(tokens < 0) | (tokens >= vocab_size)]):
+    if architecture and len(outside := tokens[(tokens < 0) | (tokens >= architecture.vocab_size)]):
         raise ValueError(
-            f"the prompt's id {int(outside[0])} is outside the model's vocabulary of {vocab_size}"
+            f"the prompt's id {int(outside[0])} is outside the model's vocabulary of "
+            f"{architecture.vocab_size}"
         )
     return tokens.flatten().tolist()
 

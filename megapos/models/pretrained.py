@@ -1,16 +1,20 @@
 """Trained models, from the Hugging Face hub, a Hugging Face folder or a megapos run."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from megapos.checkpoint import MANIFEST, Checkpoint, DamagedError, checkpoint_folders, newest_checkpoint
-from megapos.models.bert import BERT
-from megapos.models.gpt import GPT
+from megapos.layers.named_draws import fill_blank, named_draws, works_on_meta
+from megapos.layers.parts import Parts
+from megapos.models import own_format
 from megapos.models.huggingface.files import CONFIG, INDEX, WEIGHTS
+from megapos.models.kinds import stock_class
 from megapos.models.run_source import RunSource
 from megapos.models.source import ORIGIN, HuggingFaceSource, Source
 from megapos.parallel.grid import Group
@@ -22,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 
 def open_source(source: str | Path) -> Source:
-    """Find a hub name, a Hugging Face folder, a run folder or one checkpoint of a run, and check it.
+    """Find a hub name, a Hugging Face folder, an export, a run folder or one checkpoint, and check it.
 
     A run gives its newest good checkpoint. Raises ValueError for whatever is unsupported, missing or
     damaged. Nothing that a file names is imported or run.
@@ -32,6 +36,10 @@ def open_source(source: str | Path) -> Source:
         raise ValueError(f"cannot load {source}: it is a file; name the model's folder")
     if not folder.is_dir():
         return HuggingFaceSource(str(source))
+    if (folder / own_format.RECORD).exists():
+        if trained := checkpoint_folders(folder):
+            raise ValueError(f"cannot load {source}: it holds both an export and a run; name {trained[0]}")
+        return own_format.OwnFormatSource(folder)
     if (folder / CONFIG).exists() and any((folder / name).exists() for name in (WEIGHTS, INDEX)):
         if trained := [path for path in checkpoint_folders(folder) if (path / MANIFEST).exists()]:
             raise ValueError(
@@ -68,31 +76,49 @@ def load_pretrained(
     device: torch.device | str = "cpu",
     dtype: torch.dtype = torch.float32,
     dropout: float | None = None,
-    model_class: type[GPT | BERT] | None = None,
+    model_class: Callable[..., nn.Module] | None = None,
+    parts: Parts | None = None,
     **options: Any,
-) -> GPT | BERT:
-    """The GPT or BERT of anything that `open_source` takes, in eval mode.
+) -> Any:
+    """The model of anything that `open_source` takes, in eval mode: a GPT, a BERT or a `model_class`.
 
-    Every rank of `group` must call it. Each reads and keeps only its own slice of the weights.
+    Every rank of `group` must call it. Each reads and keeps only its own slice of the weights. A model that
+    has no attribute `architecture` is given one, from which `generate` learns its longest input.
 
     Args:
         dropout: for further training. By default a run keeps its own, and a Hugging Face model has none.
-        model_class: the class to build. A run that trained a class of the user's own needs it.
+        model_class, parts: the user's classes, which a run needs if it had `model._target_` or
+            `model.parts`, as in `parts={"mlp": Experts}`. They get the arguments that the run recorded.
         options: go to the model, such as `sequence_parallel` and `recompute`.
     """
     source = source if isinstance(source, Source) else open_source(source)
-    shape = source.architecture if dropout is None else replace(source.architecture, dropout=dropout)
-    if model_class is not None:  # built for real, since its buffers may be in no checkpoint
-        arguments = source.run_config.get("model", {}).get("args") or {}
-        model = model_class(shape, group=group, **(arguments | options)).to(device, dtype)
-    elif source.own_class:
-        raise ValueError(
-            f"{source.name} was trained as {source.own_class}, and megapos imports nothing that a file "
-            "names; pass that class as load_pretrained(..., model_class=)"
-        )
-    else:
-        with torch.device("meta"):
-            model = (GPT if shape.kind == "gpt" else BERT)(shape, group=group, **options)
-        model.to(dtype).to_empty(device=device)
+    architecture = source.architecture if dropout is None else replace(source.architecture, dropout=dropout)
+    recorded, parts = source.own_classes, parts or {}
+    _require_classes(source, model_class, parts)
+    chosen = model_class or stock_class(architecture)
+    build = recorded.model.with_args(chosen) if recorded.model else chosen
+    if parts:
+        options["parts"] = {
+            name: recorded.parts[name].with_args(part) if name in recorded.parts else part
+            for name, part in parts.items()
+        }
+    # As in training, the user's code gets real tensors and the run's seed: it may make what no file holds.
+    with named_draws(source.seed), torch.device("meta" if works_on_meta(chosen) else "cpu"):
+        model = build(architecture, group=group, **options)
+    fill_blank(model.to(dtype), "", torch.device(device), seed=None)
     load_full_state_dict(model, source.tensors())
+    if not hasattr(model, "architecture"):
+        vars(model)["architecture"] = architecture
     return model.eval()
+
+
+def _require_classes(source: Source, model_class: object | None, parts: Parts) -> None:
+    if missing := source.own_classes.missing(model_class, parts):
+        keywords = [f"model_class={missing.model.target}"] if missing.model else []
+        if missing.parts:
+            listed = ", ".join(f"{name!r}: {part.target}" for name, part in missing.parts.items())
+            keywords.append(f"parts={{{listed}}}")
+        raise ValueError(
+            f"{source.name} was trained with {missing}, and megapos imports nothing that a file names; "
+            f"import what you trust, and call load_pretrained(..., {', '.join(keywords)})"
+        )

@@ -17,6 +17,7 @@ from megapos.data.tokenizer import Tokenizer, load_tokenizer
 from megapos.layers.architecture import Architecture
 from megapos.models.huggingface.family import FIELD_TYPES, parameter_shards
 from megapos.models.huggingface.origin import RECORD, Origin
+from megapos.models.own_classes import OwnClasses
 from megapos.models.source import ORIGIN, HuggingFaceSource, Source
 
 logger = logging.getLogger(__name__)
@@ -32,19 +33,21 @@ class RunSource(Source):
         self.checkpoint, self._run_dir = checkpoint, checkpoint.folder.parent.parent
         config = checkpoint.manifest["config"]
         try:
-            architecture = _stored_architecture(config.get("model"))
+            architecture = stored_architecture(config.get("model"))
+            own_classes = OwnClasses.read(config["model"])
             _check_data_settings(config.get("data"))
             _check_data_record(checkpoint.manifest["data"])
         except ValueError as error:
             raise DamagedError(f"cannot load {checkpoint.folder}: in its {MANIFEST}, {error}") from None
-        super().__init__(str(checkpoint.folder), architecture, config)
-        if not self.own_class:
+        seed = config.get("train", {}).get("seed", 0)
+        super().__init__(str(checkpoint.folder), architecture, config, own_classes, seed)
+        if not own_classes:
             self._check_weights()
 
     @cached_property
     def data_config(self) -> DataConfig:
         """The run's `data.` settings, in today's terms."""
-        masked = self.architecture.kind == "bert"
+        masked = not self.architecture.is_causal
         return DataConfig(**migrate_data_config(self.run_config["data"], masked=masked).config)
 
     @cached_property
@@ -98,7 +101,7 @@ class RunSource(Source):
     def check_tokenizer(self, tokenizer: Tokenizer) -> None:
         last_id = self.architecture.vocab_size - 1
         if self.tokenizer_identity is None:
-            if self.architecture.kind == "bert" and tokenizer.mask_id != last_id:
+            if not self.architecture.is_causal and tokenizer.mask_id != last_id:
                 raise ValueError(
                     f"{self.name} was trained with no tokenizer, so its last id, {last_id}, is its mask; "
                     f"the mask of {tokenizer.name} is {tokenizer.mask_id}"
@@ -120,10 +123,10 @@ class RunSource(Source):
         return self.checkpoint.tensors("model")
 
     def _check_weights(self) -> None:
-        tensors, shape = self.tensors(), self.architecture
-        if shape.layers > len(tensors):  # before that many blocks are built
-            raise DamagedError(f"cannot load {self.name}: it has no weights for {shape.layers} layers")
-        for name, shard in parameter_shards(shape).items():
+        tensors, layers = self.tensors(), self.architecture.layers
+        if layers > len(tensors):  # before that many blocks are built
+            raise DamagedError(f"cannot load {self.name}: it has no weights for {layers} layers")
+        for name, shard in parameter_shards(self.architecture).items():
             if name not in tensors or tensors[name].shape != shard.shape:
                 raise DamagedError(f"cannot load {self.name}: it has no {name} of shape {shard.shape}")
 
@@ -135,16 +138,16 @@ class RunSource(Source):
         return True
 
 
-def _stored_architecture(settings: Any) -> Architecture:
-    """A setting that is newer than the checkpoint has its default."""
+def stored_architecture(settings: Any) -> Architecture:
+    """From the section `model` of a stored config. A setting that is newer than it has its default."""
     if not isinstance(settings, dict):
         raise ValueError("the config has no model")
     values = {field.name: settings.get(field.name, field.default) for field in fields(Architecture)}
     for name, value in values.items():
-        kind = FIELD_TYPES[name]
-        if type(value) is not kind and (type(value), kind) != (int, float):
-            raise ValueError(f"model.{name}={value!r} is not of type {kind.__name__}")
-        if kind is int and value > LARGEST_SIZE:
+        expected = FIELD_TYPES[name]
+        if type(value) is not expected and (type(value), expected) != (int, float):
+            raise ValueError(f"model.{name}={value!r} is not of type {expected.__name__}")
+        if expected is int and value > LARGEST_SIZE:
             raise ValueError(f"model.{name}={value} is too large; the limit is {LARGEST_SIZE}")
     return Architecture(**values).completed()
 

@@ -14,6 +14,7 @@ from megapos.models.huggingface.config import read_config
 from megapos.models.huggingface.files import CONFIG, weight_files
 from megapos.models.huggingface.origin import RECORD, Origin, read_stop_ids
 from megapos.models.huggingface.reader import Weights
+from megapos.models.own_classes import OwnClasses
 
 # The files of a tokenizer in a form that megapos does not read.
 VOCABULARY = re.compile(r"vocab\.(json|txt)|tekken\.json|.*\.model")
@@ -27,24 +28,24 @@ class Source(ABC):
     Attributes:
         name: opens these very weights again: the hub name with its commit, the folder, or the checkpoint.
         architecture: completed.
-        run_config: the resolved config of the run that trained it; empty for a Hugging Face model.
+        run_config: the resolved config of the run that trained it; empty for a model outside a run.
+        own_classes: the user's classes that the weights belong to, with their arguments.
+        seed: the one that it was built with, for a class that draws what no checkpoint holds.
+        is_from_a_run: megapos trained it, so it knows its tokenizer's end-of-text token.
     """
 
-    def __init__(self, name: str, architecture: Architecture, run_config: dict[str, Any]) -> None:
+    is_from_a_run = True
+
+    def __init__(
+        self,
+        name: str,
+        architecture: Architecture,
+        run_config: dict[str, Any],
+        own_classes: OwnClasses,
+        seed: int = 0,
+    ) -> None:
         self.name, self.architecture, self.run_config = name, architecture, run_config
-
-    @property
-    def own_class(self) -> str | None:
-        """The name of the user's class that the run trained, if it was not a plain GPT or BERT."""
-        return self.run_config.get("model", {}).get("_target_")
-
-    def check_class(self, target: str | None) -> None:
-        """Raise if a run with `model._target_=target` would drop the class that these weights belong to."""
-        if self.own_class and target is None:
-            raise ValueError(
-                f"{self.name} was trained as {self.own_class}, and a plain model would compute something "
-                f"else; set model._target_={self.own_class}, with its model.args"
-            )
+        self.own_classes, self.seed = own_classes, seed
 
     def check_tokenizer(self, tokenizer: Tokenizer) -> None:  # noqa: B027
         """Raise if the weights are known to have been trained with another tokenizer."""
@@ -92,6 +93,10 @@ class Source(ABC):
 
 
 class HuggingFaceSource(Source):
+    """A hub name, or a folder in Hugging Face's format."""
+
+    is_from_a_run = False
+
     def __init__(self, name: str) -> None:
         try:
             repository = open_repository(name)
@@ -114,7 +119,7 @@ class HuggingFaceSource(Source):
             weights.untrained,
             weights.spare,
         )
-        super().__init__(repository.pinned_name, architecture, {})
+        super().__init__(repository.pinned_name, architecture, {}, OwnClasses())
 
     @property
     def origin(self) -> Origin:

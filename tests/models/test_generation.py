@@ -5,9 +5,10 @@ import pytest
 import torch
 import transformers
 
-from megapos import BERT, GPT, Architecture, generate, load_pretrained
+from megapos import Architecture, generate, load_pretrained
 from megapos.data.tokenizer import load_tokenizer
 from megapos.models.generation import fill_masks, stream_text
+from megapos.models.kinds import stock_class
 from tests.models.test_huggingface import MODERN, saved
 
 
@@ -22,10 +23,10 @@ def _one_thread():
 
 def tiny(group=None, **settings):
     torch.manual_seed(0)
-    shape = Architecture(
+    architecture = Architecture(
         **({"vocab_size": 37, "layers": 2, "hidden": 24, "context": 8, "init_std": 0.3} | settings)
     )
-    return (BERT if shape.kind == "bert" else GPT)(shape, group=group)
+    return stock_class(architecture)(architecture, group=group)
 
 
 def with_probabilities(*probabilities):
@@ -51,13 +52,62 @@ def test_cached_equals_uncached_within_and_beyond_the_window(settings, prompt):
     assert cached == list(generate(model, prompt, 30, use_cache=False))
 
 
-def test_a_full_window_keeps_its_newer_half_and_the_head_sees_one_position():
+def test_a_full_window_keeps_its_newer_half_and_the_head_sees_one_position(monkeypatch):
     model, read, predicted = tiny(), [], []
-    model.embeddings.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0][0].tolist()))
-    model.head.register_forward_pre_hook(lambda _, inputs: predicted.append(inputs[0].shape))
+
+    def spy(module, note):  # on the class, since a model with hooks gets no cache
+        forward = type(module).forward
+        monkeypatch.setattr(
+            type(module),
+            "forward",
+            lambda self, x, *more, **named: note(x) or forward(self, x, *more, **named),
+        )
+
+    spy(model.embeddings, lambda ids: read.append(ids[0].tolist()))
+    spy(model.head, lambda hidden: predicted.append(hidden.shape))
     new = list(generate(model, [1, 2, 3, 4, 5, 6, 7], 4))
     assert read == [[1, 2, 3, 4, 5, 6, 7], new[:1], [6, 7, *new[:2]], new[2:3]]
     assert predicted == [(1, 24)] * 4
+
+
+def greedy(model, ids, count):
+    ids = list(ids)
+    for _ in range(count):
+        ids.append(int(model(torch.tensor([ids]))[0, -1].argmax()))
+    return ids[-count:]
+
+
+class RunningSum(torch.nn.Module):
+    def forward(self, x):
+        return x.cumsum(-2)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: setattr(model.blocks["0"], "mlp", RunningSum()),
+        lambda model: setattr(model.blocks["0"].mlp, "forward", RunningSum().forward),
+        lambda model: model.blocks["0"].mlp.register_forward_hook(lambda _, inputs, y: y.cumsum(0)),
+        lambda model: model.register_forward_hook(lambda _, inputs, logits: -logits),
+        lambda model: setattr(model, "predict", lambda hidden, target=None: model.head(hidden.cumsum(-2))),
+    ],
+    ids=["module", "patched module", "hook inside", "hook on the model", "method"],
+)
+def test_code_that_a_cache_would_miss_takes_effect(change):
+    model = tiny(context=16, tied=False)
+    change(model)
+    expected = greedy(model, [1, 2], 12)
+    assert expected != greedy(tiny(context=16, tied=False), [1, 2], 12)
+    assert list(generate(model, [1, 2], 12, temperature=0)) == expected
+
+
+def test_any_module_from_ids_to_logits_generates_and_fills_masks():
+    model = torch.nn.Sequential(torch.nn.Embedding(9, 4), RunningSum(), torch.nn.Linear(4, 9))
+    assert list(generate(model, [1, 2], 12, temperature=0)) == greedy(model, [1, 2], 12)
+    chance, best = model(torch.tensor([[1, 8, 2]]))[0, 1].softmax(0).max(0)
+    assert fill_masks(model, [1, 8, 2], 8, top_k=1) == [[(best, pytest.approx(chance.item()))]]
+    with pytest.raises(ValueError, match=r"Sequential\.forward returned shape \(1, 8\), not logits"):
+        next(generate(torch.nn.Sequential(model[0], torch.nn.Flatten()), [1, 2], 1))
 
 
 @pytest.mark.parametrize("size", [2, 3])

@@ -1,13 +1,20 @@
 """What the planner picks and what `megapos plan` prints. tests/rehearsal checks its bytes."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
 from megapos.train import cli
 from megapos.train.engine.footprint import Footprints
+from megapos.train.run.capacity import resolve_to_fit
+from megapos.train.run.planner import Planner
 from megapos.train.run.resolve import resolve
+from megapos.train.settings import hardware
 from megapos.train.settings.compose import compose
+
+from megapos import GPT
+from tests.commands import own_models
 
 GIB = 2**30
 GPT2_SIZED = "data.train=null data.tokenizer=bytes model.vocab_size=50257"
@@ -100,8 +107,100 @@ def test_the_plan_fits_80_columns_and_its_choice_can_be_pasted(capsys, on_gpus):
 
 @pytest.mark.parametrize(
     ("gpus", "message"),
-    [("8", r"needs at least \S+ GiB of memory, and the 8 GPUs have 640"), ("12", "no layout fits")],
+    [("2", r"needs at least \S+ GiB of memory, and the 2 GPUs have 160"), ("12", "no layout fits")],
 )
 def test_it_says_when_nothing_fits(gpus, message):
     with pytest.raises(SystemExit, match=message):
         cli.main(["plan", *LLAMA_70B.split(), "--gpus", gpus])
+
+
+OWN = own_models.__name__
+BIGRAM = f"model._target_={OWN}.Bigram +model.args.width=1000"
+CONVOLUTION = f"+model.parts.mlp._target_={OWN}.Convolution +model.parts.mlp.args.window=5"
+
+
+def plan(capsys, overrides):
+    cli.main(["plan", *overrides.split()])
+    return " ".join(capsys.readouterr().out.split())
+
+
+def test_the_plan_counts_the_real_parameters_and_says_what_stands_in(capsys, on_gpus):
+    output = plan(capsys, BIGRAM)
+    assert output.startswith(f"{258 * 1000 + 1000 * 258 + 258:,} parameters")
+    assert "activations and times of a plain GPT stand in" in output
+    model = GPT(on_gpus(0).model, parts={"mlp": partial(own_models.Convolution, window=5)})
+    output = plan(capsys, f"{CONVOLUTION} model.freeze=[embeddings.*]")
+    assert output.startswith(f"{sum(p.numel() for p in model.parameters()):,} parameters")
+    assert f"{258 * 96:,} of the parameters are frozen" in output
+    assert "stand in" not in plan(capsys, "")
+    with pytest.raises(SystemExit, match="matches no parameter"):
+        plan(capsys, f"{BIGRAM} model.freeze=[embeddings.*]")
+
+
+def test_each_pipeline_stage_has_the_bytes_of_its_own_blocks(on_gpus):
+    layout = "parallel.tensor=1 parallel.data=1 parallel.pipeline=2 train.precision=fp32 model.layers=2"
+    configs = on_gpus(2, layout), on_gpus(2, f"{layout} model.freeze=[blocks.1.*]")
+    trained, frozen = (Footprints(config).of(config) for config in configs)
+    block = sum(p.numel() for p in GPT(configs[0].model).blocks["1"].parameters())
+    assert [whole.optimizer - part.optimizer for whole, part in zip(trained, frozen, strict=True)] == [
+        0,
+        8 * block,
+    ]
+    assert [stage.weights for stage in trained] == [stage.weights for stage in frozen]
+
+
+EVERYTHING = {"tensor", "sequence", "pipeline", "zero 3", "recompute"}
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        (f"model._target_={OWN}.Unchanged", EVERYTHING),
+        (f"model._target_={OWN}.OwnInit", {"pipeline", "zero 3"}),  # it takes no `recompute=`
+        (f"model._target_={OWN}.Negated", set()),
+        (f"model._target_={OWN}.SecondHalf", set()),
+        (CONVOLUTION, set()),
+        (BIGRAM, set()),
+        (f"{CONVOLUTION} parallel.pipeline=2", {"pipeline"}),
+    ],
+)
+def test_a_model_is_offered_only_what_its_code_is_known_to_suit(on_gpus, overrides, expected):
+    config = on_gpus(4, overrides)
+    on_cpu = on_gpus(0, overrides)
+    assert on_cpu.parallel.tensor == (2 if "tensor" in expected else 1)
+    config.parallel, config.train.recompute = compose(overrides.split()).parallel, None
+    offered = set()
+    for one in Planner(config, 80 * GIB).ranked(4):
+        parallel = one.config.parallel
+        used = {
+            "tensor": parallel.tensor > 1,
+            "sequence": parallel.sequence,
+            "pipeline": parallel.pipeline > 1,
+            "zero 3": parallel.zero == 3,
+            "recompute": one.config.train.recompute,
+        }
+        offered |= {name for name, is_used in used.items() if is_used}
+    assert offered == expected
+
+
+def test_a_forward_of_ones_own_is_planned_with_room_for_all_the_logits(on_gpus):
+    recipe = f"experiment=gpt2_124m {GPT2_SIZED} parallel=single train.micro_batch=8 train.recompute=false"
+    stock, own = on_gpus(1, recipe), on_gpus(1, f"{recipe} model._target_={OWN}.Negated")
+    assert memory(own) - memory(stock) > 8 * 1024 * 50257 * (2 + 4)
+
+
+def test_a_constructor_that_needs_real_values_is_planned_by_the_stock_model(capsys, on_gpus):
+    overrides = f"model._target_={OWN}.NeedsValues"
+    assert "could not be built on the meta device" in plan(capsys, overrides)
+    assert on_gpus(4, overrides).parallel.data == 4
+    assert resolve_to_fit(on_gpus(0, overrides)).parallel.ranks == 1
+
+
+def test_the_capacity_check_goes_by_the_real_parameters(on_gpus, monkeypatch):
+    monkeypatch.setattr(hardware, "host_memory", lambda: 2 * GIB)
+    with pytest.raises(ValueError, match="most is for weights, optimizer"):
+        resolve_to_fit(on_gpus(0, f"{BIGRAM} ++model.args.width=1000000"))
+    wide = "model.hidden=2400 parallel=single train.micro_batch=1"
+    with pytest.raises(ValueError, match="most is for weights, optimizer"):
+        resolve_to_fit(on_gpus(0, wide))
+    assert resolve_to_fit(on_gpus(0, f"{wide} model.freeze=[blocks.*]")).parallel.ranks == 1

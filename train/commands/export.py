@@ -1,43 +1,82 @@
-"""`megapos export`: write a run as a folder that transformers loads."""
+"""`megapos export`: write a run as a folder that transformers loads, or else one that megapos does."""
+
+from __future__ import annotations
 
 import argparse
+from typing import TYPE_CHECKING
 
 from ..tools.inference import DTYPES, choose_tokenizer
+from ..tools.named_classes import add_class_arguments, check_named_classes, import_named_classes
+
+if TYPE_CHECKING:
+    from megapos.data.tokenizer import Tokenizer
+    from megapos.models.equivalence import Comparison
+    from megapos.models.pretrained import Source
 
 
 def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(
-        prog="megapos export", description="Write a run, with its tokenizer, as a Hugging Face folder."
+        prog="megapos export",
+        description="Write a run, with its tokenizer, as a Hugging Face folder. A model of your own that "
+        "transformers would compute differently is written in megapos's format instead.",
     )
     add = parser.add_argument
     add("run", metavar="RUN", help="a run folder (its newest good checkpoint), or one checkpoint")
     add("out", metavar="OUT", help="a new or empty folder")
     add("--precision", choices=DTYPES, help="of the written weights (default: as they are stored)")
     add("--tokenizer", metavar="NAME", help="bytes, a hub name or a folder (default: the model's own)")
+    add_class_arguments(parser)
+    add("--own-format", action="store_true", help="write all the weights in megapos's format in any case")
     args = parser.parse_args(argv)
 
     import torch
 
     from megapos.models.huggingface.writer import export
+    from megapos.models.own_format import export_own_format
     from megapos.models.pretrained import open_source
 
     source = open_source(args.run)
-    if source.own_class:
-        raise ValueError(
-            f"model._target_={source.own_class} has no counterpart in transformers; GPT and BERT do"
-        )
+    if not args.own_format:  # which copies the weights, and so needs no class
+        check_named_classes(source, args, ["export", *argv])
     source.check_healthy()
     # A Hugging Face model's tokenizer goes with its other files, unchanged.
-    own_tokenizer = source.tokenizer and source.run_config
-    tokenizer = choose_tokenizer(source, args) if args.tokenizer or own_tokenizer else None
+    writes_tokenizer = args.tokenizer or (source.tokenizer and (source.is_from_a_run or args.own_format))
+    tokenizer = choose_tokenizer(source, args) if writes_tokenizer else None
     dtype = getattr(torch, DTYPES[args.precision]) if args.precision else None
-    family = export(
-        source.architecture,
-        source.tensors(),
-        args.out,
-        tokenizer=tokenizer,
-        dtype=dtype,
-        origin=source.find_origin(),
-    )
     missing = "" if tokenizer or source.tokenizer else "; no tokenizer is known, so name one with --tokenizer"
-    print(f"wrote {source.name} to {args.out} as a {family.model_class}{missing}")
+
+    comparison = _compare(source, args, tokenizer)
+    if args.own_format or (comparison and comparison.difference):
+        export_own_format(source, args.out, tokenizer=tokenizer, dtype=dtype)
+        print(f"wrote {source.name} to {args.out} in megapos's format{missing}")
+        print("transformers cannot load it. megapos.load_pretrained and the commands can, given its classes.")
+    else:
+        tensors, origin = comparison.tensors if comparison else source.tensors(), source.find_origin()
+        family = export(
+            source.architecture, tensors, args.out, tokenizer=tokenizer, dtype=dtype, origin=origin
+        )
+        print(f"wrote {source.name} to {args.out} as a {family.model_class}{missing}")
+    if comparison:
+        print(_verdict(source, comparison))
+
+
+def _compare(source: Source, args: argparse.Namespace, tokenizer: Tokenizer | None) -> Comparison | None:
+    """The user's model against the stock one, or None if there is nothing to decide."""
+    from megapos.models.equivalence import compare_with_stock
+    from megapos.models.pretrained import load_pretrained
+
+    if args.own_format or not (args.model_class or args.part):
+        return None
+    if not source.own_classes:
+        raise ValueError(f"{source.name} was trained with no class of your own; export it without naming one")
+    model = load_pretrained(source, **import_named_classes(args))
+    special_ids = {*tokenizer.special_ids, tokenizer.end_of_text_id} if tokenizer else ()
+    return compare_with_stock(model, source.architecture, special_ids)
+
+
+def _verdict(source: Source, comparison: Comparison) -> str:
+    stock = source.architecture.kind.upper()
+    if comparison.difference:
+        return f"With {source.own_classes}, it is not a plain {stock}: {comparison.difference}."
+    left_out = ", ".join(["your code", *comparison.left_out])
+    return f"With {source.own_classes}, it gave the logits of a plain {stock}. Left out: {left_out}."

@@ -7,11 +7,14 @@ import re
 import sys
 from typing import TYPE_CHECKING, TextIO
 
+from ..launch.liveness import note_progress
 from ..tools.inference import choose_tokenizer, model_parser, run_model
+from ..tools.named_classes import check_named_classes
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from megapos.data.tokenizer import Tokenizer
-    from megapos.models.transformer import Transformer
 
 # A terminal would obey these. A model can write any of them.
 CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -34,10 +37,11 @@ def main(argv: list[str]) -> None:
     from megapos.models.pretrained import open_source
 
     source = open_source(args.source)
+    check_named_classes(source, args, ["generate", *argv])
     tokenizer = choose_tokenizer(source, args)
-    if source.architecture.kind == "gpt":
+    if source.architecture.is_causal:
         stop_ids = source.stop_ids
-        if source.run_config or not stop_ids:  # a run has taught the model to end a text with this
+        if source.is_from_a_run or not stop_ids:  # a run has taught the model to end a text with this
             stop_ids += (tokenizer.end_of_text_id,)
         run_model(_continue, source, args, tokenizer, stop_ids)
     elif tokenizer.mask_id in (ids := tokenizer.encode_input(args.prompt)):
@@ -48,7 +52,7 @@ def main(argv: list[str]) -> None:
 
 
 def _continue(
-    model: Transformer, args: argparse.Namespace, tokenizer: Tokenizer, stop_ids: tuple[int, ...]
+    model: nn.Module, args: argparse.Namespace, tokenizer: Tokenizer, stop_ids: tuple[int, ...]
 ) -> None:
     from megapos.models.generation import generate
 
@@ -64,34 +68,36 @@ def _continue(
         stop_id=stop_ids,
         vocab_size=tokenizer.vocab_size,
     )
-    _show(model, args.prompt)
+    _show(args, args.prompt)
     for text in tokenizer.decode_stream(ids, tokens):
-        _show(model, text)
-    _show(model, "\n")
+        note_progress()
+        _show(args, text)
+    _show(args, "\n")
     if tokens.stopped_by is None:
         reason = f"after --max-new-tokens {args.max_new_tokens}"
     else:
         reason = f"because the model wrote {tokenizer.decode([tokens.stopped_by])} (id {tokens.stopped_by})"
-    _show(model, f"Stopped {reason}.\n", sys.stderr)
+    _show(args, f"Stopped {reason}.\n", sys.stderr)
 
 
-def _fill(model: Transformer, args: argparse.Namespace, tokenizer: Tokenizer, ids: list[int]) -> None:
+def _fill(model: nn.Module, args: argparse.Namespace, tokenizer: Tokenizer, ids: list[int]) -> None:
     from megapos.models.generation import fill_masks
 
     assert tokenizer.mask_id is not None
     top_k = 5 if args.top_k is None else args.top_k
     masks = fill_masks(model, ids, tokenizer.mask_id, top_k=top_k, vocab_size=tokenizer.vocab_size)
     best = (guesses[0][0] for guesses in masks)
-    text = [token for token in ids if token == tokenizer.mask_id or token not in tokenizer.special_ids]
-    _show(
-        model, tokenizer.decode(next(best) if token == tokenizer.mask_id else token for token in text) + "\n"
-    )
+    shown = [token for token in ids if token == tokenizer.mask_id or token not in tokenizer.special_ids]
+    filled = [next(best) if token == tokenizer.mask_id else token for token in shown]
+    _show(args, tokenizer.decode(filled) + "\n")
     for number, guesses in enumerate(masks, 1):
         listed = ", ".join(f"{tokenizer.decode([token])!r} {chance:.1%}" for token, chance in guesses)
-        _show(model, f"  mask {number}: {listed}\n")
+        _show(args, f"  mask {number}: {listed}\n")
 
 
-def _show(model: Transformer, text: str, stream: TextIO | None = None) -> None:
+def _show(args: argparse.Namespace, text: str, stream: TextIO | None = None) -> None:
     """Print on one rank, with control codes spelled out, as in `\\x1b`."""
-    if model.group is None or model.group.rank() == 0:
+    import torch.distributed as dist
+
+    if args.tensor == 1 or dist.get_rank() == 0:
         print(CONTROL_CODES.sub(lambda code: f"\\x{ord(code[0]):02x}", text), end="", file=stream, flush=True)

@@ -2,13 +2,15 @@
 
 import argparse
 import textwrap
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from ..settings.compose import add_config_arguments, compose, stated_keys
 
 if TYPE_CHECKING:
-    from ..run.planner import Plan
+    from ..run.planner import Plan, Planner
 
+WIDTH = 80
 COLUMNS = "tensor data pipeline zero sequence recompute micro    GiB  tokens/s       run"
 
 
@@ -25,15 +27,15 @@ def main(argv: list[str]) -> None:
         raise ValueError("--gpus, --memory and --top must be above 0, and --gpus at most 1,048,576")
     overrides = ["data.train=null", *arguments.overrides]  # a recipe need not be given its corpus
     config = compose(overrides, arguments.config_dir, arguments.config_name)
-    if config.model._target_ is not None:
-        raise ValueError("megapos plan knows only GPT and BERT; plan the nearest one, without model._target_")
+    config.model.check_parts()
 
     from ..run.capacity import check_gpus
     from ..run.planner import GIB, Planner
-    from ..run.resolve import check_stated_layout, resolve_model
+    from ..run.resolve import check_stated_layout, check_targets, resolve_model
 
     resolve_model(config, stated_keys(arguments.overrides, arguments.config_dir, arguments.config_name))
     check_gpus(config, arguments.gpus, arguments.memory * GIB)
+    check_targets(config)
     check_stated_layout(config)
     train = config.train
     train.device, train.precision = "cuda", "bf16" if train.precision == "auto" else train.precision
@@ -42,16 +44,35 @@ def main(argv: list[str]) -> None:
     count = planner.footprints.parameter_count
     print(f"{count:,} parameters, {train.steps:,} steps of {config.step_tokens:,} tokens")
     print(
-        f"GPUs: {arguments.gpus:,} of {arguments.memory:g} GiB. Times are estimates for H100s, 8 to a node.\n"
+        f"GPUs: {arguments.gpus:,} of {arguments.memory:g} GiB. Times are estimates for H100s, 8 to a node."
     )
-    print(COLUMNS)
+    for note in _notes(planner):
+        print(textwrap.fill(note, WIDTH))
+    print(f"\n{COLUMNS}")
     for plan in planner.ranked(arguments.gpus)[: arguments.top]:
         print(_row(plan, plan.memory / GIB, planner.fits(plan)))
 
     chosen = [f"parallel.{key}={value}" for key, value in vars(best.config.parallel).items()]
     chosen += [f"train.{key}={getattr(best.config.train, key)}" for key in ("micro_batch", "recompute")]
     print("\nmegapos train picks the first by itself. As overrides:")
-    print(" \\\n".join(textwrap.wrap(" ".join(chosen).lower(), 78)))
+    print(" \\\n".join(textwrap.wrap(" ".join(chosen).lower(), WIDTH - 2)))
+
+
+def _notes(planner: "Planner") -> Iterator[str]:
+    """What is frozen, what the figures assume, and what was not considered."""
+    survey, stock = planner.footprints.survey, planner.config.model.kind.upper()
+    if survey.problem:
+        yield (
+            f"The model could not be built on the meta device ({survey.problem}), so the parameters of a "
+            f"plain {stock} stand in for its own."
+        )
+    elif frozen := survey.parameter_count - survey.trained_count:
+        yield f"{frozen:,} of the parameters are frozen."
+    if not survey.has_known_passes:
+        logits = ", with all the logits held" if survey.holds_logits else ""
+        yield f"The activations and times of a plain {stock} stand in for the model's own{logits}."
+    if never := planner.never_chosen():
+        yield f"Used only if you state them, after `megapos verify`: {', '.join(never)}."
 
 
 def _row(plan: "Plan", gib: float, fits: bool) -> str:

@@ -33,17 +33,16 @@ def main(argv: list[str]) -> None:
     key, title = AXES[arguments.x]
     figure = Figure(figsize=(8, 4.2 + 0.2 * len(runs)), dpi=110, layout="constrained")
     axes, curves = figure.subplots(), []
-    for run, width, dashes in zip(
-        runs, np.linspace(min(len(runs) + 0.5, 5), 1.2, len(runs)), itertools.cycle(DASHES)
-    ):
+    widths = np.linspace(min(len(runs) + 0.5, 5), 1.2, len(runs))
+    for run, width, dashes in zip(runs, widths, itertools.cycle(DASHES)):
         lines = run.read_metrics()
         training = [line for line in lines if "loss" in line]
-        steps, places = [line["step"] for line in training], [line[key] for line in training]
+        steps, positions = [line["step"] for line in training], [line[key] for line in training]
         losses = np.array([line["loss"] for line in training], dtype=float)  # a null leaves a gap
-        curves += axes.plot(places, losses, linewidth=width, linestyle=dashes, alpha=0.85)
-        validation = [line for line in lines if line.get("val_loss") is not None and training]
-        if validation:
-            at = np.interp([line["step"] for line in validation], steps, places)
+        curves += axes.plot(positions, losses, linewidth=width, linestyle=dashes, alpha=0.85)
+        validation = [line for line in lines if line.get("val_loss") is not None]
+        if validation and training:  # a validation has a step alone, so it is placed by the training lines
+            at = np.interp([line["step"] for line in validation], steps, positions)
             dots, color = [line["val_loss"] for line in validation], curves[-1].get_color()
             axes.plot(at, dots, "o", color=color, markersize=3 + 2 * width, markeredgewidth=0, zorder=3)
     axes.set(xlabel=title, ylabel="loss (lines: training, dots: validation)")

@@ -1,4 +1,4 @@
-"""Refuses a job that is too large for the machine, from arithmetic alone and before any rank starts."""
+"""Refuses a job that is too large for the machine, before any rank starts."""
 
 import os
 from collections.abc import Mapping
@@ -54,11 +54,10 @@ def _check_least_needs(config: Config, launched: int) -> None:
 
 
 def _check_layout_needs(config: Config, launched: int) -> None:
-    """Refuse a resolved config whose layout does not fit. What a user's own class needs is not known."""
-    if config.model._target_ is not None:
-        return
-    stages, parallel = Footprints(config).of(config), config.parallel
-    largest = max(stage.memory for stage in stages)
+    """Refuse a resolved config whose layout does not fit, going by what its model is sure to need."""
+    footprints, parallel = Footprints(config), config.parallel
+    by_stage = [footprints.certain_memory(stage) for stage in footprints.of(config)]
+    largest = max(by_stage)
     purpose = (
         f"weights, optimizer and activations ({_sizes(config)}, model.context={config.model.context}, "
         f"train.micro_batch={config.train.micro_batch}, parallel.data={parallel.data}, "
@@ -70,7 +69,7 @@ def _check_layout_needs(config: Config, launched: int) -> None:
             _require({purpose: largest}, memory, 1, "GPU")
         return
     share = _local_ranks(launched) / launched if launched else 1
-    total = sum(stage.memory for stage in stages) * parallel.tensor * parallel.data
+    total = sum(by_stage) * parallel.tensor * parallel.data
     needs = {purpose: total, **_host_needs(config, parallel.ranks)}
     _require({name: size * share for name, size in needs.items()}, hardware.host_memory(), 1)
     _require({purpose: largest}, hardware.process_memory(), 1, "process, under its ulimit,")
@@ -87,17 +86,18 @@ def _check_cores(config: Config) -> None:
 
 
 def _least_tensors(config: Config) -> Needs:
-    """What the devices hold between them on the most frugal layout."""
+    """What the devices hold between them on any layout: the architecture's weights, and one sample.
+
+    Gradients and the optimizer's state depend on the real model, which is read once this check has passed.
+    """
     model = config.model
-    weights = (
-        model.layers * costs.block_weights(model) + (model.vocab_size + model.token_types) * model.hidden
-    )
-    copies = 3 if model._target_ is None and config.optim._target_ is None else 1  # with gradient and state
+    tables = (model.vocab_size + model.token_types) * model.hidden
+    weights = model.layers * costs.block_weights(model) + tables
     positions = model.max_positions * (model.head_dim if model.position == "rotary" else model.hidden)
     block_inputs = model.layers * model.context * model.hidden
     lengths = f"model.context={model.context}, model.max_positions={model.max_positions}"
     return {
-        f"the model ({_sizes(config)})": FP32 * copies * weights,
+        f"the model ({_sizes(config)})": FP32 * weights,
         f"one sample ({lengths})": FP32 * (positions + block_inputs),
     }
 

@@ -2,26 +2,31 @@
 
 import copy
 import importlib.util
+import shlex
 from collections.abc import Collection
 from dataclasses import asdict, replace
+from typing import TYPE_CHECKING
 
 import torch
 
 from megapos.data.dataset import knows_tokenizer, tokenizer_for
 from megapos.data.tokenizer import load_tokenizer
 from megapos.layers.architecture import Architecture, divisors, require_divisor
-from megapos.layers.named_draws import works_on_meta
-from megapos.optim.decay import weight_decay_groups
 
-from ..engine.model import construct, layout_obstacle, model_class
+from ..engine.model import layout_obstacle
+from ..engine.survey import survey_model
 from ..settings import costs, hardware
-from ..settings.config import DERIVED, Config, ParallelConfig, load_target
+from ..settings.config import DERIVED, Config, ModelConfig, ParallelConfig
+from ..settings.targets import import_class
 from .planner import Planner
+
+if TYPE_CHECKING:
+    from megapos.models.pretrained import Source
 
 CPU_MICRO_BATCH_TOKENS = 4096
 # Operations for each CPU core or GPU in a run above which compiling saves more time than it takes.
 COMPILE_FLOPS = {"cpu": 1.5e14, "cuda": 3e16}
-# These settings shape the training of a loaded model, not the model.
+# These settings are about how a loaded model is trained, so they may differ from its source's.
 USERS_TO_SET = {"context", "dropout", "attention_dropout", "init_std", "embedding_std", "zero_init"}
 
 
@@ -41,7 +46,9 @@ def resolve(config: Config, stated: Collection[str] = (), launched: int = 0) -> 
 def resolve_training(config: Config, launched: int = 0) -> Config:
     """The second half of `resolve`, for a config whose model is complete."""
     config = copy.deepcopy(config)
-    _check_extras(config)
+    check_targets(config)
+    if config.log.wandb is not None and importlib.util.find_spec("wandb") is None:
+        raise ValueError("log.wandb needs the wandb package; install megapos with its `wandb` extra")
     if config.optim.lr is None:
         config.optim.lr = usual_learning_rate(config)
     train, parallel = config.train, config.parallel
@@ -50,6 +57,8 @@ def resolve_training(config: Config, launched: int = 0) -> Config:
     train.device = hardware.choose_device(train.device, 1 if launched else parallel.ranks)
     if train.precision == "auto":
         train.precision = hardware.fast_precision(train.device)
+    if config.optim.no_decay or config.model.freeze:
+        survey_model(config)  # to refuse a pattern that matches no parameter
     if train.device == "cuda":
         config = _plan_for_gpus(config, launched)
     else:
@@ -67,8 +76,9 @@ def resolve_model(config: Config, stated: Collection[str] = ()) -> None:
 
 
 def usual_learning_rate(config: Config) -> float:
-    """Near the rates of GPT-3's smaller models."""
-    return round(min(6e-3, 0.5 / config.model.hidden) / (10 if config.model.init_from else 1), 7)
+    """Near the learning rates of GPT-3's smaller models, and a tenth of that to fine-tune."""
+    from_scratch = min(6e-3, 0.5 / config.model.hidden)
+    return round(from_scratch / 10 if config.model.init_from else from_scratch, 7)
 
 
 def _adopt_source(config: Config, stated: Collection[str]) -> None:
@@ -77,7 +87,7 @@ def _adopt_source(config: Config, stated: Collection[str]) -> None:
 
     name = str(config.model.init_from)
     source = open_source(name)
-    source.check_class(config.model._target_)
+    _adopt_classes(config.model, source)
     source.check_healthy()
     for key, default in asdict(Architecture()).items():
         value, theirs = getattr(config.model, key), getattr(source.architecture, key)
@@ -97,22 +107,30 @@ def _adopt_source(config: Config, stated: Collection[str]) -> None:
     config.model.init_from = source.name
 
 
-def _check_extras(config: Config) -> None:
+def _adopt_classes(model: ModelConfig, source: "Source") -> None:
+    """The user must name a class for each of the source's. The same class gets its recorded arguments."""
+    recorded = source.own_classes
+    if missing := recorded.missing(model._target_, model.parts):
+        overrides = [f"model._target_={missing.model.target}"] if missing.model else []
+        overrides += [f"+model.parts.{name}._target_={part.target}" for name, part in missing.parts.items()]
+        raise ValueError(
+            f"{source.name} was trained with {missing}, and would compute something else without; set "
+            f"{shlex.join(overrides)}, or name other classes there"
+        )
+    if recorded.model and recorded.model.has_name(str(model._target_)):
+        model.args = recorded.model.args | model.args
+    for name, part in recorded.parts.items():
+        if part.args and part.has_name(model.parts[name]["_target_"]):
+            model.parts[name]["args"] = part.args | model.parts[name].get("args", {})
+
+
+def check_targets(config: Config) -> None:
+    """Refuse a class that cannot be imported."""
     targets = {"model": config.model._target_, "optim": config.optim._target_}
     targets |= {f"model.parts.{name}": part["_target_"] for name, part in config.model.parts.items()}
     for key, target in targets.items():
-        try:
-            if target is not None:
-                load_target(target)
-        except (ImportError, AttributeError, ValueError) as error:
-            raise ValueError(
-                f"{key}._target_={target} cannot be imported ({error}); "
-                "install its package, or run from its folder"
-            ) from error
-    if (config.optim.no_decay or config.model.freeze) and works_on_meta(model_class(config)):
-        weight_decay_groups(construct(config, None), 0.0, exclude=config.optim.no_decay)
-    if config.log.wandb is not None and importlib.util.find_spec("wandb") is None:
-        raise ValueError("log.wandb needs the wandb package; install megapos with its `wandb` extra")
+        if target is not None:
+            import_class(f"{key}._target_=", target)
 
 
 def check_stated_layout(config: Config) -> None:
@@ -155,7 +173,8 @@ def _fill_cpu_layout(config: Config, launched: int) -> None:
     parallel.pipeline, parallel.zero = parallel.pipeline or 1, parallel.zero or 0
     parallel.sequence, train.recompute = bool(parallel.sequence), bool(train.recompute)
     if not parallel.tensor:
-        parallel.tensor = 2 if launched % (2 * parallel.ranks) == 0 and model.kv_heads % 2 == 0 else 1
+        two_divides = launched % (2 * parallel.ranks) == 0 and model.kv_heads % 2 == 0
+        parallel.tensor = 2 if two_divides and survey_model(config).suits_tensor_ranks else 1
     parallel.data = parallel.data or max(1, launched // parallel.ranks)
     _check_launched(parallel, launched)
     check_stated_layout(config)

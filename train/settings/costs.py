@@ -1,31 +1,40 @@
-"""What a model costs, from its settings alone: parameters, arithmetic, and so where to cut a pipeline."""
+"""What a GPT or a BERT costs, from its settings alone: weights, arithmetic, and where to cut a pipeline."""
 
 from megapos.layers.architecture import Architecture
 
 from .config import Config
 
+FLOPS_A_WEIGHT = 6  # for a token: a product and a sum, once in the forward pass and twice in the backward
 
-def block_weights(shape: Architecture) -> int:
+
+def block_weights(architecture: Architecture) -> int:
     """The elements of one block's matrices."""
-    attention = 2 * (shape.heads + shape.kv_heads) * shape.head_dim
-    return shape.hidden * (attention + (3 if shape.activation == "swiglu" else 2) * shape.mlp_hidden)
+    attention_width = 2 * (architecture.heads + architecture.kv_heads) * architecture.head_dim
+    mlp_matrices = 3 if architecture.activation == "swiglu" else 2
+    return architecture.hidden * (attention_width + mlp_matrices * architecture.mlp_hidden)
 
 
-def block_flops(shape: Architecture) -> int:
+def block_flops(architecture: Architecture) -> int:
     """Forward and backward operations of one block for one token. Causal attention counts half."""
-    keys = shape.context // 2 if shape.kind == "gpt" else shape.context
-    return 6 * block_weights(shape) + 12 * shape.heads * shape.head_dim * keys
+    attended = architecture.context // 2 if architecture.is_causal else architecture.context
+    keys_and_values = 2 * attended * architecture.heads * architecture.head_dim
+    return FLOPS_A_WEIGHT * (block_weights(architecture) + keys_and_values)
+
+
+def predicted_share(config: Config) -> float:
+    """The share of the tokens that reach the head."""
+    return 1 if config.model.is_causal else config.data.mask_rate
 
 
 def head_flops(config: Config) -> float:
-    shape = config.model
-    if shape.kind == "gpt":
-        return 6 * shape.hidden * shape.vocab_size
-    return 6 * shape.hidden * (shape.vocab_size + shape.hidden) * config.data.mask_rate
+    """The same for the head. A masked-LM head has a square matrix before its table."""
+    model = config.model
+    rows = model.vocab_size if model.is_causal else model.vocab_size + model.hidden
+    return FLOPS_A_WEIGHT * model.hidden * rows * predicted_share(config)
 
 
 def token_flops(config: Config) -> float:
-    """The operations that the model needs for one token. Recomputation does not count."""
+    """The operations that the model needs for one token. Activation checkpointing does not count."""
     return config.model.layers * block_flops(config.model) + head_flops(config)
 
 

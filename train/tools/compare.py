@@ -24,6 +24,7 @@ def runs_in(folder: str | Path) -> list[RunFolder]:
 
 
 def labels(runs: Sequence[RunFolder]) -> list[str]:
+    """For each run, the settings in which it differs from the others, and its path if they are alike."""
     settings = [flatten(yaml.safe_load(run.config.read_bytes())) for run in runs]
     keys = dict.fromkeys(key for own in settings for key in own)
     differing = [key for key in keys if len({repr(own.get(key)) for own in settings}) > 1]

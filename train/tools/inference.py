@@ -6,6 +6,8 @@ import argparse
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from .named_classes import add_class_arguments, import_named_classes
+
 if TYPE_CHECKING:
     import torch
 
@@ -24,6 +26,7 @@ def model_parser(command: str, description: str) -> argparse.ArgumentParser:
     add("--tensor", type=positive, default=1, metavar="N", help="split the model over N ranks (default: 1)")
     add("--device", choices=["auto", "cpu", "cuda"], default="auto", help="(default: auto)")
     add("--precision", choices=DTYPES, default="fp32", help="of the weights (default: fp32)")
+    add_class_arguments(parser)
     return parser
 
 
@@ -45,7 +48,10 @@ def choose_tokenizer(source: Source, args: argparse.Namespace) -> Tokenizer:
 
 
 def run_model(job: Callable, source: Source, args: argparse.Namespace, *arguments: Any) -> Any:
-    """The first rank's result of `job(model, args, *arguments)`. A single rank runs in this process."""
+    """The first rank's result of `job(model, args, *arguments)`. A single rank runs in this process.
+
+    The job must call `note_progress` as it goes, or long work counts as a stall.
+    """
     import torch
 
     from ..launch.agent import launch
@@ -74,9 +80,7 @@ def _on_rank(
 
     from megapos.models.pretrained import load_pretrained
 
-    from ..launch.liveness import note_progress
-
     group = torch.distributed.group.WORLD if args.tensor > 1 else None
-    model = load_pretrained(source, group=group, device=device, dtype=getattr(torch, DTYPES[args.precision]))
-    model.embeddings.register_forward_pre_hook(lambda *_: note_progress())  # or long work counts as a stall
+    dtype = getattr(torch, DTYPES[args.precision])
+    model = load_pretrained(source, group=group, device=device, dtype=dtype, **import_named_classes(args))
     return job(model, args, *arguments)
