@@ -34,12 +34,12 @@ class RunSource(Source):
         config = checkpoint.manifest["config"]
         try:
             architecture = stored_architecture(config.get("model"))
+            seed, self.micro_batch = _stored_seed_and_micro_batch(config.get("train"))
             own_classes = OwnClasses.read(config["model"])
             _check_data_settings(config.get("data"))
             _check_data_record(checkpoint.manifest["data"])
         except ValueError as error:
             raise DamagedError(f"cannot load {checkpoint.folder}: in its {MANIFEST}, {error}") from None
-        seed = config.get("train", {}).get("seed", 0)
         super().__init__(str(checkpoint.folder), architecture, config, own_classes, seed)
         if not own_classes:
             self._check_weights()
@@ -150,6 +150,16 @@ def stored_architecture(settings: Any) -> Architecture:
         if expected is int and value > LARGEST_SIZE:
             raise ValueError(f"model.{name}={value} is too large; the limit is {LARGEST_SIZE}")
     return Architecture(**values).completed()
+
+
+def _stored_seed_and_micro_batch(settings: Any) -> tuple[int, int]:
+    if not isinstance(settings, dict):
+        raise ValueError("the config has no train")
+    seed, micro_batch = settings.get("seed", 0), settings.get("micro_batch", 0)
+    for key, value in (("seed", seed), ("micro_batch", micro_batch)):
+        if type(value) is not int or value < 0:
+            raise ValueError(f"train.{key}={value!r} is not a whole number of 0 or more")
+    return seed, micro_batch
 
 
 def _check_data_settings(settings: Any) -> None:

@@ -32,9 +32,11 @@ class Source(ABC):
         own_classes: the user's classes that the weights belong to, with their arguments.
         seed: the one that it was built with, for a class that draws what no checkpoint holds.
         is_from_a_run: megapos trained it, so it knows its tokenizer's end-of-text token.
+        micro_batch: the samples that its run validated at a time, or 0 if that is not known.
     """
 
     is_from_a_run = True
+    micro_batch = 0
 
     def __init__(
         self,

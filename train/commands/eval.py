@@ -190,7 +190,7 @@ def _measure(
 def _usual_batch_size(source: Source, context: int) -> int:
     """The run's own micro-batch, unless that was sized for a larger device."""
     most = max(BATCH_TOKENS // context, 1)
-    return min(most, source.run_config.get("train", {}).get("micro_batch") or most)
+    return min(most, source.micro_batch or most)
 
 
 def _is_cross_entropy(model: nn.Module, batch: Batch) -> bool:
