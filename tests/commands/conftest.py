@@ -4,6 +4,7 @@ import pytest
 from megapos.train.cli import main
 
 from tests.commands.samples import TEXT, train
+from tests.threads import one_thread  # noqa: F401
 
 
 @pytest.fixture

@@ -10,15 +10,7 @@ from megapos.data.tokenizer import load_tokenizer
 from megapos.models.generation import fill_masks, stream_text
 from megapos.models.kinds import stock_class
 from tests.models.test_huggingface import MODERN, saved
-
-
-@pytest.fixture(autouse=True)
-def _one_thread():
-    """These models are so small that threads only wait for each other."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
+from tests.threads import one_thread  # noqa: F401
 
 
 def tiny(group=None, **settings):

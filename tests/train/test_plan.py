@@ -132,9 +132,23 @@ def test_the_plan_counts_the_real_parameters_and_says_what_stands_in(capsys, on_
     output = plan(capsys, f"{CONVOLUTION} model.freeze=[embeddings.*]")
     assert output.startswith(f"{sum(p.numel() for p in model.parameters()):,} parameters")
     assert f"{258 * 96:,} of the parameters are frozen" in output
-    assert "stand in" not in plan(capsys, "")
-    with pytest.raises(SystemExit, match="matches no parameter"):
-        plan(capsys, f"{BIGRAM} model.freeze=[embeddings.*]")
+    for preset in ("gpt_tiny", "gpt_modern", "bert_base"):
+        assert "stand in" not in plan(capsys, f"model={preset} model.layers=1")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (f"{BIGRAM} model.freeze=[embeddings.*]", "matches no parameter"),
+        (f"{BIGRAM} +model.args.depth=2", "Bigram does not take model.args.*'depth'"),
+        (CONVOLUTION.replace("mlp", "ffn"), "there is no part 'ffn'"),
+        (f"model._target_={OWN}.Negated parallel.pipeline=2", "a pipeline cannot cut"),
+    ],
+    ids=["pattern", "argument", "part", "layout"],
+)
+def test_a_mistake_is_refused_and_not_planned_by_the_stock_model(capsys, overrides, message):
+    with pytest.raises(SystemExit, match=message):
+        plan(capsys, overrides)
 
 
 def test_each_pipeline_stage_has_the_bytes_of_its_own_blocks(on_gpus):

@@ -2,6 +2,7 @@
 
 import copy
 import importlib.util
+import inspect
 import shlex
 from collections.abc import Collection
 from dataclasses import asdict, replace
@@ -12,6 +13,7 @@ import torch
 from megapos.data.dataset import knows_tokenizer, tokenizer_for
 from megapos.data.tokenizer import load_tokenizer
 from megapos.layers.architecture import Architecture, divisors, require_divisor
+from megapos.layers.parts import PART_NAMES
 
 from ..engine.model import layout_obstacle
 from ..engine.survey import survey_model
@@ -125,12 +127,21 @@ def _adopt_classes(model: ModelConfig, source: "Source") -> None:
 
 
 def check_targets(config: Config) -> None:
-    """Refuse a class that cannot be imported."""
-    targets = {"model": config.model._target_, "optim": config.optim._target_}
-    targets |= {f"model.parts.{name}": part["_target_"] for name, part in config.model.parts.items()}
-    for key, target in targets.items():
-        if target is not None:
-            import_class(f"{key}._target_=", target)
+    """Refuse a class that cannot be imported, that does not take its `args`, or that replaces no part."""
+    model, optim = config.model, config.optim
+    if unknown := model.parts.keys() - set(PART_NAMES):
+        raise ValueError(f"there is no part {min(unknown)!r}; the parts are {', '.join(PART_NAMES)}")
+    targets = {"model": (model._target_, model.args), "optim": (optim._target_, optim.args)}
+    for name, part in model.parts.items():
+        targets[f"model.parts.{name}"] = part["_target_"], part.get("args", {})
+    for key, (target, args) in targets.items():
+        if target is None:
+            continue
+        signature = inspect.signature(import_class(f"{key}._target_=", target))
+        try:
+            signature.bind_partial(**args)
+        except TypeError as error:
+            raise ValueError(f"{target} does not take {key}.args={args} ({error}); change either") from None
 
 
 def check_stated_layout(config: Config) -> None:
