@@ -5,6 +5,7 @@ assumes that attention alone mixes tokens, for one. These checks look at the cod
 subclass keeps the shortcuts that its changes cannot affect.
 """
 
+import inspect
 from collections.abc import Iterable
 
 from torch import nn
@@ -12,7 +13,8 @@ from torch import nn
 from megapos.models.kinds import stock_class
 from megapos.models.transformer import Transformer
 
-FORWARD_METHODS = ("__call__", "forward", "hidden_states", "predict", "_mask", "new_cache")
+# Every other method of GPT and BERT counts as a part of the forward pass.
+NOT_IN_FORWARD = ("__init__", "loss", "run_stage", "keep_stage", "untrained_parameters", "pool")
 LOSS_METHODS = ("loss", "run_stage", "forward", "predict")
 
 
@@ -28,9 +30,15 @@ def has_stock_forward(model: nn.Module) -> bool:
     >>> has_stock_forward(model)
     False
     """
-    if not isinstance(model, Transformer) or not _keeps(model, FORWARD_METHODS) or model.own_parts:
+    if not isinstance(model, Transformer) or model.own_parts:
         return False
-    used = ("embeddings", "rotary", "blocks", *stock_class(model.architecture).output_modules)
+    stock = stock_class(model.architecture)
+    methods = {
+        name for name, member in (vars(Transformer) | vars(stock)).items() if inspect.isfunction(member)
+    }
+    if not _keeps(model, ["__call__", *methods.difference(NOT_IN_FORWARD)]):
+        return False
+    used = ("embeddings", "rotary", "blocks", *stock.output_modules)
     modules = [module for name, child in model.named_children() if name in used for module in child.modules()]
     return len(model.blocks) == model.architecture.layers and all(map(_is_stock, modules))
 

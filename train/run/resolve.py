@@ -19,7 +19,7 @@ from ..engine.model import layout_obstacle
 from ..engine.survey import survey_model
 from ..settings import costs, hardware
 from ..settings.config import DERIVED, Config, ModelConfig, ParallelConfig
-from ..settings.targets import import_class
+from ..settings.importing import import_class
 from .planner import Planner
 
 if TYPE_CHECKING:

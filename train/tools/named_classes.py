@@ -47,7 +47,7 @@ def check_named_classes(source: Source, args: argparse.Namespace, command: list[
 
 def import_named_classes(args: argparse.Namespace) -> dict[str, Any]:
     """As keywords for `load_pretrained`."""
-    from ..settings.targets import import_class
+    from ..settings.importing import import_class
 
     parts = {name: import_class(f"--part {name}=", target) for name, target in args.part}
     model_class = import_class("--model-class ", args.model_class) if args.model_class else None
