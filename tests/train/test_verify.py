@@ -1,5 +1,7 @@
 """`megapos verify` passes what is right and names what is wrong."""
 
+from pathlib import Path
+
 import pytest
 import torch.distributed as dist
 from megapos.train import cli
@@ -8,7 +10,7 @@ from megapos.train.run.resolve import resolve
 from megapos.train.settings.compose import compose
 
 from tests.train.faults import Faulty, planted
-from tests.train.runs import MUON, layout
+from tests.train.runs import MUON, ROOT, layout
 
 
 def test_a_right_layout_passes(tiny, capsys):
@@ -17,19 +19,27 @@ def test_a_right_layout_passes(tiny, capsys):
     assert all(text in output for text in ("gradient norm", "weights", "Replicas are bit-equal", "OK"))
 
 
-def test_a_planted_fault_is_named(tiny):
-    faulty = f"{planted(Faulty, fault='unsummed')} {layout('tensor=2 sequence=true')} optim.clip=0 --steps 1"
-    with pytest.raises(SystemExit, match=r"MISMATCH: blocks\.1\.mlp_norm\.weight"):
+def test_the_example_mixture_passes_on_tensor_data_and_zero_ranks(tiny, capsys, monkeypatch):
+    monkeypatch.chdir(ROOT / "examples/custom")
+    assert len(Path("mixture.py").read_text().splitlines()) < 60
+    config = ["--config-dir", ".", "--config-name", "mixture"]
+    cli.main(["verify", *config, *tiny, *layout("tensor=2 data=2 zero=3 micro_batch=2").split()])
+    assert "OK" in capsys.readouterr().out
+
+
+def test_the_gradient_that_goes_wrong_first_is_named_though_clipping_spoils_every_update(tiny):
+    faulty = f"{planted(Faulty, fault='gradient')} {layout('tensor=2')} --steps 1"
+    with pytest.raises(SystemExit, match=r"MISMATCH: blocks\.1\.mlp\.down\.\w+ is the first .* gradient"):
         cli.main(["verify", *tiny, *faulty.split()])
 
 
 def drifted_replicas(device, config, folder, sums_copies):
     from megapos.train.engine.buckets import Bucket
-    from megapos.train.tools.verify import _trial
+    from megapos.train.tools.trial_run import trial_run
 
     if not sums_copies:
         Bucket.copy_groups = []
-    drifted = _trial(device, config, folder).drifted
+    drifted = trial_run(device, config, folder).drifted
     dist.barrier()
     return drifted
 
