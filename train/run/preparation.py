@@ -12,13 +12,13 @@ from megapos.checkpoint import Checkpoint
 from megapos.data.tokenizer import Tokenizer, load_tokenizer
 from megapos.models.pretrained import open_source
 
-from ..settings.config import LAYOUT, Config, require_importable
+from ..settings.config import LAYOUT, Config
 from ..storage.description import RunDescription
 from ..storage.run_folder import RunFolder, new_name
 from .callbacks import check_callbacks
 from .capacity import resolve_to_fit
 from .opening import open_data
-from .resolve import resolve_model
+from .resolve import check_targets, resolve_model
 from .resume import Request, make_request, model_differences, refuse_differences
 
 
@@ -71,7 +71,7 @@ def prepared(command: Config, stated: Collection[str] = (), launched: int = 0) -
             if "model.init_from" in request.changed:
                 _refuse_own_source(config, run)
             refuse_differences(model_differences(checkpoint, config), run)
-        require_importable(config.targets())
+        check_targets(config)
         check_callbacks(config)
         config, request = _fit_to_machine(request, command, launched)
 

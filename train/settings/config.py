@@ -328,20 +328,6 @@ def load_target(name: str) -> Any:
     return pkgutil.resolve_name(name)
 
 
-def require_importable(targets: Mapping[str, str]) -> None:
-    """Raise for the first of `Config.targets()` that is not there."""
-    for key, target in targets.items():
-        try:
-            found = load_target(target)
-        except (ImportError, AttributeError, ValueError, SyntaxError) as error:
-            raise ValueError(
-                f"{key}._target_={target} cannot be imported ({error}); "
-                "install its package, or run from its folder"
-            ) from error
-        if not callable(found):
-            raise ValueError(f"{key}._target_={target} is not a class; name one, as in MODULE.CLASS")
-
-
 def nearest_key(key: str) -> str | None:
     return next(iter(difflib.get_close_matches(key, flatten(asdict(Config())), n=1)), None)
 
