@@ -11,10 +11,13 @@ from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
 from megapos.layers.architecture import Architecture
+from megapos.layers.band import Band
 from megapos.layers.init import InitMethod, init_method_normal, scaled_init_method_normal
 from megapos.layers.linear import ColumnParallelLinear, RowParallelLinear
+from megapos.layers.masks import within_window
 from megapos.layers.named_draws import draws_by_name
 from megapos.layers.norm import Norm
+from megapos.layers.rotary import rotate
 from megapos.parallel.grid import Group, group_size
 
 SHORT = 512  # keys up to which it is worth keeping a CPU's attention weights for the backward pass
@@ -22,35 +25,41 @@ SHORT = 512  # keys up to which it is worth keeping a CPU's attention weights fo
 
 @dataclass(frozen=True)
 class Sequences:
-    """How the rows of a flat `[tokens, hidden]` tensor attend to each other. All blocks of a pass share it.
+    """How the rows of a flat `[tokens, hidden]` tensor attend to each other, in one block.
+
+    It carries that block's window and rotary base, so an attention module need not know its layer.
 
     Attributes:
         batch, length: the rows are `batch` sequences of `length`. Any further rows are padding, which
             makes the tokens divide evenly under sequence parallelism.
         mask: what each query sees. With None it sees every key, or with `causal` those up to itself.
-        rotation: from `rotation_factors`, as `[2, batch or 1, length, 1, head_dim]`.
+        rotation: from `RotaryEmbedding`.
+        first_key: the cached keys before this one are outside every query's window, and `mask` omits them.
     """
 
     batch: int
     length: int
     causal: bool
-    mask: Tensor | BlockMask | None = None
+    mask: Tensor | BlockMask | Band | None = None
     rotation: Tensor | None = None
+    first_key: int = 0
 
     def rotate(self, x: Tensor) -> Tensor:
         """Give queries or keys, `[batch, length, heads, head_dim]`, any rotary positions."""
-        return x if self.rotation is None else _rotate(x, self.rotation)
+        return x if self.rotation is None else rotate(x, self.rotation)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, dropout: float = 0.0) -> Tensor:
         """Scaled dot-product attention under the mask, on `[batch, heads, length, head_dim]`."""
-        mask, grouped = self.mask, q.shape[1] != k.shape[1]
+        mask = self.mask
+        if self.first_key:
+            k, v = k[:, :, self.first_key :], v[:, :, self.first_key :]
         if isinstance(mask, BlockMask):
             attend: Any = flex_attention if torch.compiler.is_compiling() else _compiled(flex_attention)
-            return attend(q, k, v, block_mask=mask, enable_gqa=grouped)
-        causal = self.causal and mask is None
-        if q.is_cpu and q.dtype == torch.bfloat16 and k.shape[2] <= SHORT and not dropout:
-            return _attend_by_products(q, k, v, mask, causal)
-        return F.scaled_dot_product_attention(q, k, v, mask, dropout, causal, enable_gqa=grouped)
+            return attend(q, k, v, block_mask=mask, enable_gqa=q.shape[1] != k.shape[1])
+        if isinstance(mask, Band):
+            blocks = _attend(*mask.cut(q, k, v), mask.visible, False, dropout)
+            return mask.join(blocks, len(q), q.shape[2], k.shape[2])
+        return _attend(q, k, v, mask, self.causal and mask is None, dropout)
 
 
 class LayerCache:
@@ -78,38 +87,46 @@ def _compiled(function: Callable) -> Callable:
     return torch.compile(function)
 
 
-def document_block_mask(document_ids: Tensor, causal: bool) -> BlockMask:
-    """FlexAttention's mask for packed documents. It lists the blocks to visit, and the rest are skipped."""
+def block_mask(
+    ids: Tensor, causal: bool, window: int = 0, real: Tensor | None = None, document_ids: Tensor | None = None
+) -> BlockMask:
+    """FlexAttention's mask for `[batch, length]` ids. It lists the blocks to visit, and the rest are skipped.
+
+    It needs a window or documents. `real` is False for padding.
+    """
 
     def visible(sample: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        same = document_ids[sample, query] == document_ids[sample, key]
-        return same & (query >= key) if causal else same
+        conditions = []
+        if window:
+            conditions.append(within_window(query, key, window, causal))
+        elif causal:
+            conditions.append(query >= key)
+        if real is not None:
+            conditions.append(real[sample, key])
+        if document_ids is not None:
+            conditions.append(document_ids[sample, query] == document_ids[sample, key])
+        return functools.reduce(torch.logical_and, conditions)
 
-    batch, length = document_ids.shape
-    return _compiled(create_block_mask)(visible, batch, None, length, length, device=document_ids.device)
+    batch, length = ids.shape
+    distinct_samples = None if real is None and document_ids is None else batch
+    return _compiled(create_block_mask)(visible, distinct_samples, None, length, length, device=ids.device)
 
 
-def rotation_factors(encoding: Tensor) -> Tensor:
-    """From sinusoids in `halves`, what multiplies each column and what multiplies its partner."""
-    sin, cos = encoding.unsqueeze(2).chunk(2, -1)
-    return torch.stack([torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)])
-
-
-def _rotate(x: Tensor, factors: Tensor) -> Tensor:
-    """Rotate each pair of columns i and i + head_dim / 2, as Llama and GPT-NeoX do."""
-    own, partners = factors.to(x.dtype)
-    return torch.addcmul(x * own, x.roll(x.shape[-1] // 2, -1), partners)
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, dropout: float) -> Tensor:
+    if q.is_cpu and q.dtype == torch.bfloat16 and k.shape[2] <= SHORT and not dropout:
+        return _attend_by_products(q, k, v, mask, causal)
+    return F.scaled_dot_product_attention(q, k, v, mask, dropout, causal, enable_gqa=q.shape[1] != k.shape[1])
 
 
 def _attend_by_products(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
     """SDPA as two batched products, which on a CPU in bf16 are several times faster than its kernel."""
     batch, heads, length, width = q.shape
     k, v = (x.unsqueeze(2).expand(-1, -1, heads // x.shape[1], -1, -1).flatten(0, 2) for x in (k, v))
-    hidden = torch.finfo(q.dtype).min  # not -inf, which would make NaN of a row that sees nothing
-    bias = q.new_full((length, length), hidden).triu(1) if causal else q.new_zeros(())
+    lowest = torch.finfo(q.dtype).min  # not -inf, which would make NaN of a row that sees nothing
+    bias = q.new_full((length, length), lowest).triu(1) if causal else q.new_zeros(())
     scores = torch.baddbmm(bias, q.flatten(0, 1), k.mT, alpha=width**-0.5)
     if mask is not None:
-        scores = (scores.unflatten(0, (batch, heads)) + (~mask).to(q.dtype) * hidden).flatten(0, 1)
+        scores = (scores.unflatten(0, (batch, heads)) + (~mask).to(q.dtype) * lowest).flatten(0, 1)
     return (scores.softmax(-1) @ v).view(batch, heads, length, width)
 
 
@@ -140,7 +157,7 @@ class Attention(nn.Module):
         self.qkv = ColumnParallelLinear(
             architecture.hidden,
             sum(parts),
-            architecture.bias,
+            architecture.bias or architecture.qkv_bias,
             group=group,
             init_method=init_method_normal(architecture.init_std),
             sequence_parallel=sequence_parallel,

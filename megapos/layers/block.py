@@ -33,6 +33,11 @@ def swiglu(x: Tensor) -> Tensor:
     return F.silu(gate) * value
 
 
+def geglu(x: Tensor) -> Tensor:
+    gate, value = x.chunk(2, -1)
+    return F.gelu(gate) * value
+
+
 def squared_relu(x: Tensor) -> Tensor:
     positive = F.relu(x)
     return positive * positive  # autocast would run `square` in fp32
@@ -42,6 +47,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
     "gelu_tanh": gelu_tanh,
     "swiglu": swiglu,
+    "geglu": geglu,
     "relu2": squared_relu,
 }
 
@@ -58,14 +64,15 @@ def hidden_norm(architecture: Architecture, group: Group = None) -> Norm:
 
 
 class MLP(nn.Module):
-    """A column layer, an activation and a row layer. SwiGLU's gate is the first half of `up`."""
+    """A column layer, an activation and a row layer. A gated activation's gate is the first half of `up`."""
 
     @draws_by_name
     def __init__(
         self, architecture: Architecture, group: Group = None, sequence_parallel: bool = False
     ) -> None:
         super().__init__()
-        parts = (architecture.mlp_hidden,) * (2 if architecture.activation == "swiglu" else 1)
+        width = architecture.mlp_hidden
+        parts = (width, width) if architecture.is_gated else (width,)
         self.activation = architecture.activation
         self.up = ColumnParallelLinear(
             architecture.hidden,
@@ -77,7 +84,7 @@ class MLP(nn.Module):
             parts=parts,
         )
         self.down = RowParallelLinear(
-            parts[0],
+            width,
             architecture.hidden,
             architecture.bias,
             group=group,
@@ -107,6 +114,7 @@ class Block(GroupModule):
     ) -> None:
         super().__init__(group if sequence_parallel else None)
         self.post_norm, self.dropout = architecture.post_norm, architecture.dropout
+        self.parallel_residual = architecture.parallel_residual
         self.own_parts = frozenset(parts or ())
         stock: dict[str, Callable[[], nn.Module]] = {
             "norm": partial(hidden_norm, architecture, self.group),
@@ -119,7 +127,8 @@ class Block(GroupModule):
                 return build_part(parts, part, f"blocks.{layer}.{name}", architecture, group, layer)
             return stock[part]()
 
-        self.attention_norm = build("norm", "attention_norm")
+        input_is_normalised = architecture.embedding_norm and layer == 0
+        self.attention_norm = nn.Identity() if input_is_normalised else build("norm", "attention_norm")
         self.attention = build("attention", "attention")
         self.mlp_norm = build("norm", "mlp_norm")
         self.mlp = build("mlp", "mlp")
@@ -141,11 +150,15 @@ class Block(GroupModule):
         def attend(x: Tensor) -> Tensor:
             return self.attention(x, sequences) if cache is None else self.attention(x, sequences, cache)
 
-        x = self._residual(
-            x, called("attention", attend), called("norm", self.attention_norm), dropout_seeds[0]
+        branches = (
+            (called("attention", attend), called("norm", self.attention_norm)),
+            (called("mlp", self.mlp), called("norm", self.mlp_norm)),
         )
-        return self._residual(x, called("mlp", self.mlp), called("norm", self.mlp_norm), dropout_seeds[1])
-
-    def _residual(self, x: Tensor, branch: Callable, norm: Callable, dropout_seeds: Tensor | None) -> Tensor:
-        x = x + seeded_dropout(branch(x if self.post_norm else norm(x)), dropout_seeds, self.dropout)
-        return norm(x) if self.post_norm else x
+        block_input = x
+        for (branch, norm), seeds in zip(branches, dropout_seeds, strict=True):
+            if self.post_norm:
+                x = norm(x + seeded_dropout(branch(x), seeds, self.dropout))
+            else:
+                branch_input = block_input if self.parallel_residual else x
+                x = x + seeded_dropout(branch(norm(branch_input)), seeds, self.dropout)
+        return x

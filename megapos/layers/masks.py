@@ -1,4 +1,4 @@
-"""Attention masks and position ids for padding, caches and packed documents."""
+"""Attention masks and position ids for padding, caches, windows and packed documents."""
 
 import torch
 import torch.nn.functional as F
@@ -80,6 +80,16 @@ def extended_attention_mask(
     if dtype == torch.bool:
         return keep
     return torch.zeros_like(keep, dtype=dtype).masked_fill(~keep & keep.any(-1, keepdim=True), -torch.inf)
+
+
+def within_window(queries: Tensor, keys: Tensor, window: int, causal: bool) -> Tensor:
+    """Whether the query at each index sees the key at each index. The two tensors are broadcast.
+
+    >>> within_window(torch.tensor(2), torch.arange(5), window=2, causal=False).int()
+    tensor([0, 1, 1, 1, 0], dtype=torch.int32)
+    """
+    last = queries if causal else queries + (window - 1)
+    return (keys > queries - window) & (keys <= last)
 
 
 def position_ids(

@@ -25,8 +25,9 @@ class Transform(nn.Module):
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
-        self.activation = architecture.activation
-        self.dense = _dense(architecture, 2 if architecture.activation == "swiglu" else 1)
+        # As in ModernBERT, a model with GeGLU has no gate here.
+        self.activation = "gelu" if architecture.activation == "geglu" else architecture.activation
+        self.dense = _dense(architecture, 2 if self.activation == "swiglu" else 1)
         self.norm = hidden_norm(architecture)
 
     def forward(self, hidden: Tensor) -> Tensor:

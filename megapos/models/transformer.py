@@ -5,69 +5,25 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.attention.flex_attention import BlockMask
 from torch.utils.checkpoint import checkpoint
 
 from megapos.data.batch import IGNORE, Batch
 from megapos.layers.architecture import Architecture
-from megapos.layers.attention import LayerCache, Sequences, document_block_mask, rotation_factors
+from megapos.layers.attention import LayerCache, Sequences
 from megapos.layers.block import Block, hidden_norm
 from megapos.layers.dropout import next_pass, seeded_dropout, seeds_at, token_seeds
-from megapos.layers.embedding import VocabParallelEmbedding
 from megapos.layers.head import VocabParallelHead
 from megapos.layers.init import init_method_normal, seeded
-from megapos.layers.masks import extended_attention_mask, position_ids
 from megapos.layers.named_draws import draws_by_name
 from megapos.layers.parts import PART_NAMES, Parts, all_tokens, build_part, own_tokens
-from megapos.layers.sinusoid import SinePositionalEmbedding
+from megapos.layers.rotary import RotaryEmbedding
 from megapos.models.contract import loss_from_logits
+from megapos.models.embeddings import Embeddings
+from megapos.models.inputs import Inputs
 from megapos.models.loss import Loss, collecting
 from megapos.parallel.collectives import from_first_rank
 from megapos.parallel.grid import Group, group_rank, group_size
 from megapos.parallel.shard import GroupModule
-
-
-class Embeddings(nn.Module):
-    """The sum of the token, position and token-type embeddings. Only the tokens' table is sharded."""
-
-    def __init__(self, architecture: Architecture, group: Group) -> None:
-        super().__init__()
-        init = init_method_normal(architecture.init_std)
-        self.tokens = VocabParallelEmbedding(
-            architecture.vocab_size,
-            architecture.hidden,
-            group=group,
-            init_method=init_method_normal(architecture.embedding_std),
-        )
-        self.positions: nn.Module | None = None
-        if architecture.position == "learned":
-            self.positions = VocabParallelEmbedding(
-                architecture.max_positions, architecture.hidden, init_method=init
-            )
-        elif architecture.position == "sinusoid":
-            self.positions = SinePositionalEmbedding(
-                architecture.max_positions,
-                architecture.hidden,
-                group=group,
-                base=architecture.position_base,
-                amplitude=architecture.sinusoid_amplitude,
-            )
-        self.types = None
-        if architecture.token_types:
-            self.types = VocabParallelEmbedding(
-                architecture.token_types, architecture.hidden, init_method=init
-            )
-        self.norm = hidden_norm(architecture) if architecture.post_norm else nn.Identity()
-
-    def forward(self, input_ids: Tensor, positions: Tensor, token_type_ids: Tensor | None) -> Tensor:
-        x = self.tokens(input_ids)
-        if self.positions is not None:
-            x = x + self.positions(positions)
-        if self.types is not None:
-            x = x + self.types(input_ids.new_zeros(1) if token_type_ids is None else token_type_ids)
-        elif token_type_ids is not None:
-            raise ValueError("token_type_ids were given, but the model has token_types=0")
-        return self.norm(x)
 
 
 class Transformer(GroupModule):
@@ -105,14 +61,10 @@ class Transformer(GroupModule):
         self.is_first_stage = self.is_last_stage = True
 
         self.embeddings = Embeddings(architecture, group)
-        self.rotary = None
+        self.rotary = self.window_rotary = None
         if architecture.position == "rotary":
-            self.rotary = SinePositionalEmbedding(
-                architecture.max_positions,
-                architecture.head_dim,
-                group=group,
-                base=architecture.position_base,
-            )
+            self.rotary = RotaryEmbedding(architecture)
+            self.window_rotary = RotaryEmbedding(architecture, architecture.window_position_base)
         self.blocks = nn.ModuleDict(
             {
                 str(i): Block(architecture, group, sequence_parallel, parts, i)
@@ -129,7 +81,7 @@ class Transformer(GroupModule):
         self.head = VocabParallelHead(
             architecture.vocab_size,
             architecture.hidden,
-            bias=architecture.bias and self.kind == "bert",
+            bias=architecture.has_head_bias,
             group=group,
             tied_to=self.embeddings.tokens if architecture.tied else None,
             init_method=init_method_normal(0.0 if architecture.zero_init else architecture.init_std),
@@ -206,24 +158,10 @@ class Transformer(GroupModule):
             stream: the previous pipeline stage's output.
         """
         architecture, cached = self.architecture, cache[0].length if cache else 0
-        if input_ids.dim() != 2 or not input_ids.numel():
-            raise ValueError(f"input_ids must be [batch, length], but has shape {tuple(input_ids.shape)}")
-        batch, length = input_ids.shape
-        if attention_mask is None and document_ids is None:
-            if cached + length > architecture.max_positions:
-                raise ValueError(
-                    f"{cached + length} tokens are beyond the {architecture.max_positions} positions"
-                )
-            positions = torch.arange(cached, cached + length, device=input_ids.device).unsqueeze(0)
-        else:
-            positions = position_ids(input_ids, mask=attention_mask, document_ids=document_ids, offset=cached)
-        sequences = Sequences(
-            batch,
-            length,
-            causal=self.kind == "gpt" and length > 1,
-            mask=self._mask(input_ids, attention_mask, document_ids, cached),
-            rotation=None if self.rotary is None else rotation_factors(self.rotary(positions)),
-        )
+        inputs = Inputs(architecture, input_ids, attention_mask, document_ids, cached, self.training)
+        (batch, length), positions = input_ids.shape, inputs.positions()
+        windows = {architecture.window_of(int(name)) for name in self.blocks}
+        sequences = {window: self._sequences(inputs, positions, window) for window in sorted(windows)}
 
         if self.training and (architecture.dropout or architecture.attention_dropout) and seed is None:
             seed, first_sample = next_pass() or (self._random_seed(), first_sample)
@@ -241,7 +179,8 @@ class Transformer(GroupModule):
             )
         for name, block in self.blocks.items():
             index = int(name)
-            arguments = stream, sequences, (placed[2 * index], placed[2 * index + 1])
+            dropout_seeds = placed[2 * index], placed[2 * index + 1]
+            arguments = stream, sequences[architecture.window_of(index)], dropout_seeds
             # The attention kernel draws from the device's generator, which must differ between ranks.
             draw = input_ids.device, seed, first_sample, index, group_rank(self.group)
             with seeded(*draw) if self.training and architecture.attention_dropout else nullcontext():
@@ -251,31 +190,17 @@ class Transformer(GroupModule):
                     stream = block(*arguments, cache[index] if cache else None)
         if not self.is_last_stage:
             return stream
+        rows = Sequences(batch, length, inputs.causal)
         if "norm" in self.own_parts:
-            return self.norm(all_tokens(stream, sequences, self.sequence_group))
-        return all_tokens(self.norm(stream), sequences, self.sequence_group)
+            return self.norm(all_tokens(stream, rows, self.sequence_group))
+        return all_tokens(self.norm(stream), rows, self.sequence_group)
+
+    def _sequences(self, inputs: Inputs, positions: Tensor, window: int) -> Sequences:
+        rotary = self.window_rotary if window else self.rotary
+        return inputs.sequences(window, None if rotary is None else rotary(positions))
 
     def _random_seed(self) -> int:
         return int(from_first_rank(torch.randint(2**62, (), device="cpu"), self.group))
-
-    def _mask(
-        self, input_ids: Tensor, padding: Tensor | None, document_ids: Tensor | None, cached: int
-    ) -> Tensor | BlockMask | None:
-        causal, length = self.kind == "gpt", input_ids.shape[1]
-        if padding is None and document_ids is None:
-            if not cached or length == 1:
-                return None
-            padding = input_ids.new_ones((1, cached + length), dtype=torch.bool)
-        elif padding is None and document_ids is not None and not cached and self._can_flex(input_ids):
-            return document_block_mask(document_ids, causal)
-        elif padding is not None and padding.shape[-1] != cached + length:
-            raise ValueError(f"attention_mask must cover {cached} cached and {length} new tokens")
-        return extended_attention_mask(padding, causal=causal, query_length=length, document_ids=document_ids)
-
-    def _can_flex(self, input_ids: Tensor) -> bool:
-        """FlexAttention has no backward pass on the CPU, no dropout and no heads narrower than 16."""
-        dropout = self.training and self.architecture.attention_dropout
-        return input_ids.is_cuda and not dropout and self.architecture.head_dim >= 16
 
     def new_cache(self) -> list[LayerCache]:
         if self.own_parts:
@@ -291,5 +216,8 @@ class Transformer(GroupModule):
             )
         self.is_first_stage, self.is_last_stage = first, last
         self.blocks = nn.ModuleDict({str(index): self.blocks[str(index)] for index in layers})
-        for name in (() if first else ("embeddings",)) + (() if last else self.output_modules):
-            delattr(self, name)
+        if not first:
+            del self.embeddings
+        if not last:
+            for name in self.output_modules:
+                delattr(self, name)

@@ -13,13 +13,15 @@ from tests.mutations import mutate_bytes, mutate_object
 
 THETA = {"rope_theta": 50.0}
 LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8}
+YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 8} | THETA
+LINEAR = {"rope_type": "linear", "factor": 2.0}
 WINDOWED = {"use_sliding_window": True, "sliding_window": 4}
 
 LOADED = [
     ("gpt2", {"num_attention_heads": 3}),
     ("gpt2", {"hidden_size": 24, "n_embd": 768, "num_hidden_layers": 1, "max_position_embeddings": 16}),
     ("gpt2", {"activation_function": "gelu_accurate", "reorder_and_upcast_attn": True}),
-    ("gpt2", {"rope_scaling": {"type": "linear", "factor": 2.0}}),
+    ("gpt2", {"rope_theta": 3.0, "sliding_window": None}),
     ("bert", {"is_causal": False, "hidden_act": "gelu_python", "pruned_heads": {}, "pad_token_id": 3}),
     ("llama", {"rope_theta": 999.0, "pretraining_tp": 2, "partial_rotary_factor": None}),
     ("llama", {"rope_scaling": {"type": "linear", "factor": 1}, "rope_theta": 70}),
@@ -32,6 +34,23 @@ LOADED = [
     ("qwen3", {"sliding_window": 4}),
     ("qwen3", WINDOWED | {"layer_types": None, "max_window_layers": 2}),
     ("qwen3", WINDOWED | {"sliding_window": 16, "layer_types": ["sliding_attention"] * 2}),
+    ("llama3", {"rope_parameters": None, "rope_scaling": {"type": "linear", "factor": 3}} | THETA),
+    ("llama3", {"original_max_position_embeddings": 9}),
+    ("llama3", {"rope_scaling": LLAMA3 | {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 0.3}}),
+    ("llama3", {"rope_parameters": YARN}),
+    ("llama3", {"rope_parameters": YARN | {"factor": None}}),
+    ("llama3", {"rope_parameters": YARN | {"beta_fast": 0.5, "beta_slow": 0.1}}),
+    ("llama3", {"rope_parameters": YARN | {"mscale": 2.0, "mscale_all_dim": 0.5}}),
+    ("llama3", {"rope_parameters": YARN | {"factor": 1.0, "attention_factor": 1.5}}),
+    ("mistral", {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}),
+    ("qwen3", WINDOWED | {"layer_types": None, "max_window_layers": 1}),
+    ("qwen3", WINDOWED | {"layer_types": ["sliding_attention", "full_attention"]}),
+    ("gpt_neox", {"use_parallel_residual": False}),
+    ("gpt_neox", {"rope_parameters": None}),
+    ("gpt_neox", {"rope_parameters": None, "rope_scaling": YARN, "rotary_pct": 0.75}),
+    ("modernbert", {"rope_parameters": None, "layer_types": None, "global_attn_every_n_layers": 3}),
+    ("modernbert", {"local_attention": 7, "layer_types": ["sliding_attention"] * 2 + ["full_attention"]}),
+    ("modernbert", {"rope_scaling": LINEAR, "sliding_window": 1}),
 ]
 REFUSED = [
     ("bert", {"is_causal": True}),
@@ -44,11 +63,11 @@ REFUSED = [
     ("gpt2", {"n_embd": 10**12 + 1}),
     ("gpt2", {"num_attention_heads": "6"}),
     ("llama", {"per_layer_config": {"0": {"rms_norm_eps": 1.0}}}),
-    ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 1.0, "attention_factor": 2.0}}),
+    ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 2.0, "truncate": False}}),
+    ("llama", {"rope_scaling": {"rope_type": "linear", "factor": "2"}}),
     ("llama", {"rope_parameters": {"full_attention": {"rope_type": "linear", "factor": 2.0}}}),
-    ("mistral", {"sliding_window": 15}),
-    ("qwen3", {"sliding_window": 4} | WINDOWED | {"layer_types": None, "max_window_layers": 1}),
-    ("qwen3", {"sliding_window": 4} | WINDOWED | {"layer_types": ["full_attention", "sliding_attention"]}),
+    ("modernbert", {"rope_parameters": {"full_attention": LINEAR}}),
+    ("modernbert", {"is_causal": True}),
 ]
 
 
@@ -84,7 +103,9 @@ def test_a_file_beside_the_config_is_refused_by_name(tmp_path, file, text, messa
         open_source(tmp_path)
 
 
-@pytest.mark.parametrize("case", ["gpt2", "bert", "llama", "mistral", "qwen3"])
+@pytest.mark.parametrize(
+    "case", ["gpt2", "bert", "llama3", "mistral-window", "qwen2", "gpt_neox", "roberta", "modernbert"]
+)
 def test_a_mutated_config_gives_a_clear_error_or_transformers_logits(tmp_path, case):
     saved(case, tmp_path)
     path, generator, compared = tmp_path / "config.json", random.Random(list(CASES).index(case)), 0

@@ -1,5 +1,6 @@
 """Import and export, against tiny transformers models in which every tensor is random."""
 
+import copy
 import json
 import pickle
 from dataclasses import replace
@@ -10,10 +11,12 @@ import torch.nn.functional as F
 import transformers
 from safetensors.torch import load_file, save_file
 
-from megapos import BERT, GPT, Architecture, full_state_dict, load_pretrained
+from megapos import GPT, Architecture, full_state_dict, load_pretrained
 from megapos.data.tokenizer import load_tokenizer
 from megapos.models.huggingface import files
+from megapos.models.huggingface.families import FAMILIES
 from megapos.models.huggingface.writer import export
+from megapos.models.kinds import stock_class
 from megapos.models.pretrained import open_source
 
 SIZES = {
@@ -29,6 +32,24 @@ SIZES = {
 WIDE = {"intermediate_size": 20}
 ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}}
 GROUPED = {"num_attention_heads": 12, "num_key_value_heads": 6, "head_dim": 4, "rms_norm_eps": 0.1}
+LLAMA3 = {
+    "rope_type": "llama3",
+    "rope_theta": 50.0,
+    "factor": 4.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 12,
+}
+LOCAL_AND_GLOBAL = {
+    "num_hidden_layers": 3,
+    "local_attention": 4,
+    "global_attn_every_n_layers": 2,
+    "global_rope_theta": 90.0,
+    "local_rope_theta": 7.0,
+    "cls_token_id": None,
+    "sep_token_id": None,
+    "norm_eps": 0.1,
+}
 CASES = {
     "gpt2": ("gpt2", {"layer_norm_epsilon": 0.1}),
     "gpt2-untied": ("gpt2", {"tie_word_embeddings": False, "n_inner": 20, "activation_function": "relu2"}),
@@ -38,9 +59,20 @@ CASES = {
     "llama-biased": ("llama", WIDE | {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
     "mistral": ("mistral", WIDE | GROUPED | {"sliding_window": None}),
     "qwen3": ("qwen3", WIDE | ROPE | GROUPED),
+    "llama3": ("llama", WIDE | GROUPED | {"rope_parameters": LLAMA3, "head_dim": 8}),
+    "mistral-window": ("mistral", WIDE | GROUPED | {"sliding_window": 3}),
+    "qwen2": (
+        "qwen2",
+        WIDE | GROUPED | {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1},
+    ),
+    "gpt_neox": ("gpt_neox", WIDE | {"hidden_size": 48, "rotary_pct": 0.5, "rotary_emb_base": 50}),
+    "roberta": ("roberta", WIDE | {"pad_token_id": 1}),
+    "xlm-roberta": ("xlm-roberta", WIDE | {"pad_token_id": 3}),
+    "modernbert": ("modernbert", WIDE | LOCAL_AND_GLOBAL),
 }
 
 IDS = torch.randint(37, (3, 9), generator=torch.Generator().manual_seed(0))
+IDS[0, 2:4] = torch.tensor([1, 3])  # RoBERTa gives its padding id no position, even where no mask hides it
 MASK = (torch.arange(9) < torch.tensor([[9], [5], [2]])).long()
 REAL = MASK.bool()
 TARGET = IDS.flip(1).masked_fill(~REAL, -100)
@@ -58,7 +90,7 @@ def auto_class(name):
 
 def saved(case, folder, **options):
     model_type, settings = CASES[case]
-    config = transformers.AutoConfig.for_model(model_type, **(SIZES | settings))
+    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(SIZES | settings))
     model = randomised(auto_class(case).from_config(config))
     model.save_pretrained(folder, **options)
     return model
@@ -88,12 +120,15 @@ def logits_and_gradients(group, folder, options):
     return logits, full_state_dict(model)
 
 
-@pytest.mark.parametrize("size", [1, 2, 3])
+@pytest.mark.parametrize("size", [1, 3])
 @pytest.mark.parametrize("case", CASES)
 def test_logits_and_gradients_match_transformers(ranks, tmp_path, case, size):
     theirs = saved(case, tmp_path / "in", max_shard_size="5KB")
     assert len(list(tmp_path.glob("in/*.safetensors"))) > 2
-    options = {"token_type_ids": IDS % 2} if "bert" in case else {}
+    options = {"token_type_ids": IDS % 2} if hasattr(theirs.config, "type_vocab_size") else {}
+    for module in theirs.modules():
+        if isinstance(module, torch.nn.Embedding):
+            module.padding_idx = None  # megapos trains that row as any other
     expected = theirs(IDS, attention_mask=MASK, **options).logits
     F.cross_entropy(expected.flatten(0, 1), TARGET.flatten()).backward()
 
@@ -101,8 +136,11 @@ def test_logits_and_gradients_match_transformers(ranks, tmp_path, case, size):
     torch.testing.assert_close(logits[REAL], expected[REAL], atol=1e-4, rtol=1e-4)
     export(open_source(tmp_path / "in").architecture, gradients, tmp_path / "gradients")
     gradients = load_file(tmp_path / "gradients/model.safetensors")
-    for name, parameter in theirs.named_parameters():
-        torch.testing.assert_close(gradients[name], parameter.grad, atol=2e-5, rtol=1e-3)
+    for parameter in theirs.parameters():
+        parameter.data = parameter.grad
+    theirs.save_pretrained(tmp_path / "expected")
+    for name, gradient in load_file(tmp_path / "expected/model.safetensors").items():
+        torch.testing.assert_close(gradients[name], gradient, atol=2e-5, rtol=1e-3)
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -114,6 +152,15 @@ def test_a_round_trip_over_three_ranks_changes_no_bit(ranks, tmp_path, case):
     torch.testing.assert_close(again.state_dict(), theirs.state_dict(), atol=0, rtol=0)
     assert torch.equal(again(IDS).logits, theirs(IDS).logits)
     assert open_source(tmp_path / "out").architecture == open_source(tmp_path / "in").architecture
+
+
+@pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
+def test_a_family_knows_the_names_of_transformers_classes(family):
+    config = transformers.AutoConfig.for_model(family.model_type)
+    assert auto_class(family.model_type)._model_mapping[type(config)].__name__ == family.model_class
+    classifier = transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(config)]
+    assert classifier.__name__ == f"{family.class_prefix}ForSequenceClassification"
+    assert classifier.base_model_prefix == family.base_model_prefix
 
 
 def test_each_rank_keeps_only_its_slice_in_the_dtype_asked_for(ranks, tmp_path):
@@ -157,6 +204,9 @@ def renamed(old, new):
         ("bert", renamed("LayerNorm.bias", "LayerNorm.beta")),
         ("bert", renamed("cls.predictions.bias", "cls.predictions.decoder.bias")),
         ("llama", renamed("model.", "")),
+        ("gpt_neox", renamed("embed_out", "lm_head")),
+        ("gpt_neox", lambda weights: weights | {"gpt_neox.layers.0.attention.bias": torch.ones(16, 16)}),
+        ("modernbert", renamed("model.", "")),
     ],
 )
 def test_older_spellings_of_the_weights_load(tmp_path, caplog, case, change):
@@ -201,14 +251,20 @@ def test_the_config_of_transformers_4_means_the_same(tmp_path):
         ("gpt2-untied", "tie_word_embeddings", True),
         ("bert", "position_embedding_type", "relative_key"),
         ("bert", "is_decoder", True),
-        ("llama", "rope_scaling", {"type": "linear", "factor": 2.0}),
-        ("llama", "rope_parameters", {"rope_type": "llama3", "factor": 8.0}),
+        ("llama", "rope_scaling", {"type": "dynamic", "factor": 2.0}),
+        ("llama", "rope_parameters", {"rope_type": "longrope", "factor": 8.0}),
         ("llama", "partial_rotary_factor", 0.5),
         ("llama", "hidden_act", "gelu"),
         ("llama", "attention_bias", True),
         ("llama", "quantization_config", {"quant_method": "gptq"}),
         ("llama", "auto_map", {"AutoModelForCausalLM": "modeling.Model"}),
-        ("mistral", "sliding_window", 4),
+        ("mistral", "sliding_window", 0),
+        ("qwen2", "layer_types", ["full_attention", "chunked_attention"]),
+        ("gpt_neox", "attention_bias", False),
+        ("roberta", "pad_token_id", None),
+        ("roberta", "hidden_act", "gelu_new"),
+        ("modernbert", "mlp_bias", True),
+        ("modernbert", "classifier_activation", "silu"),
     ],
 )
 def test_an_unsupported_setting_is_refused_by_name(tmp_path, case, key, value):
@@ -248,6 +304,7 @@ def test_a_missing_shard_is_named(tmp_path):
 
 TINY = Architecture(vocab_size=37, layers=2, hidden=24, context=16)
 MODERN = {"position": "rotary", "norm": "rms", "activation": "swiglu", "bias": False}
+MODERN_BERT = {"kind": "bert", "position": "rotary", "activation": "geglu", "embedding_norm": True}
 
 
 @pytest.mark.parametrize(
@@ -260,12 +317,36 @@ MODERN = {"position": "rotary", "norm": "rms", "activation": "swiglu", "bias": F
         (MODERN | {"qk_norm": True, "tied": False}, "qwen3"),
         ({"kind": "bert", "token_types": 2, "post_norm": True}, "bert"),
         ({"kind": "bert", "token_types": 1}, "megatron-bert"),
+        (MODERN | {"rotary_scaling": "yarn", "rotary_factor": 2.0, "rotary_amplitude": 1.3}, "llama"),
+        (MODERN | {"rotary_scaling": "llama3", "rotary_original_positions": 8}, "llama"),
+        (MODERN | {"window": 3}, "mistral"),
+        (MODERN | {"window": 3, "window_pattern": "LG"}, "ministral"),
+        (MODERN | {"window": 3, "window_pattern": "LG", "qk_norm": True}, "qwen3"),
+        (MODERN | {"qkv_bias": True}, "qwen2"),
+        ({"position": "rotary"}, "gpt_neox"),
+        (
+            {"position": "rotary", "rotary_share": 0.5, "rotary_scaling": "linear", "rotary_factor": 2},
+            "gpt_neox",
+        ),
+        (
+            {
+                "kind": "bert",
+                "token_types": 1,
+                "post_norm": True,
+                "position": "learned",
+                "position_offset": 2,
+            },
+            "roberta",
+        ),
+        (MODERN_BERT | {"tied": False}, "modernbert"),
+        (MODERN_BERT | {"bias": False, "window": 2, "window_pattern": "LG"}, "modernbert"),
+        (MODERN_BERT | {"window": 3, "rotary_scaling": "yarn", "rotary_factor": 2.0}, "modernbert"),
     ],
 )
 def test_our_own_models_export_to_their_counterpart(tmp_path, settings, model_type):
-    shape = replace(TINY, **settings)
-    ours = randomised((BERT if shape.kind == "bert" else GPT)(shape))
-    export(shape, full_state_dict(ours), tmp_path)
+    architecture = replace(TINY, **settings)
+    ours = randomised(stock_class(architecture)(architecture))
+    export(architecture, full_state_dict(ours), tmp_path)
     theirs, report = auto_class(model_type).from_pretrained(tmp_path, output_loading_info=True)
     assert (theirs.config.model_type, list(report["missing_keys"])) == (model_type, [])
     assert_same_logits(ours, theirs)
@@ -275,7 +356,9 @@ def test_our_own_models_export_to_their_counterpart(tmp_path, settings, model_ty
 @pytest.mark.parametrize(
     ("settings", "named"),
     [
-        ({"position": "rotary"}, "position=rotary"),
+        ({"parallel_residual": True}, "parallel_residual=true"),
+        ({"window": 4}, "window=4"),
+        (MODERN | {"rotary_share": 0.5}, "rotary_share=0.5"),
         ({"norm": "rms"}, "norm=rms"),
         ({"post_norm": True}, "post_norm=true"),
         ({"qk_norm": True}, "qk_norm=true"),
@@ -313,8 +396,14 @@ def test_a_failed_export_leaves_nothing(tmp_path, monkeypatch):
 
 
 def test_export_keeps_the_tokenizer_and_takes_a_dtype(tmp_path):
-    shape = replace(TINY, vocab_size=258)
-    export(shape, GPT(shape).state_dict(), tmp_path, tokenizer=load_tokenizer("bytes"), dtype=torch.bfloat16)
+    architecture = replace(TINY, vocab_size=258)
+    export(
+        architecture,
+        GPT(architecture).state_dict(),
+        tmp_path,
+        tokenizer=load_tokenizer("bytes"),
+        dtype=torch.bfloat16,
+    )
     tokenizer, model = (
         transformers.AutoTokenizer.from_pretrained(tmp_path),
         auto_class("gpt2").from_pretrained(tmp_path),

@@ -3,11 +3,12 @@
 import pytest
 import torch
 
-from megapos import BERT, GPT, Architecture, full_state_dict, load_full_state_dict, named_shards
+from megapos import GPT, Architecture, full_state_dict, load_full_state_dict, named_shards
 from megapos.data.batch import Batch
 from megapos.layers.dropout import numbered_samples
+from megapos.models.kinds import stock_class
 
-SHAPES = {
+ARCHITECTURES = {
     "gpt": Architecture(vocab_size=37, layers=2, hidden=24, context=7, dropout=0.2),
     "modern": Architecture(
         vocab_size=37, layers=2, hidden=48, heads=12, kv_heads=6, mlp_hidden=31, context=7, position="rotary",
@@ -17,11 +18,19 @@ SHAPES = {
         kind="bert", vocab_size=37, layers=2, hidden=24, context=7, position="learned", post_norm=True,
         token_types=2, dropout=0.2,
     ),
+    "parallel": Architecture(
+        vocab_size=37, layers=2, hidden=24, context=7, position="rotary", rotary_share=0.5, bias=False,
+        qkv_bias=True, parallel_residual=True, window=3, dropout=0.2,
+    ),
+    "local-bert": Architecture(
+        kind="bert", vocab_size=37, layers=2, hidden=24, context=7, position="rotary", activation="geglu",
+        embedding_norm=True, bias=False, head_bias=True, window=2, window_pattern="GL", dropout=0.2,
+    ),
 }  # fmt: skip
 
 
-def build(shape, **options):
-    return (GPT if shape.kind == "gpt" else BERT)(shape, **options)
+def build(architecture, **options):
+    return stock_class(architecture)(architecture, **options)
 
 
 def randomized(model):
@@ -31,8 +40,8 @@ def randomized(model):
     return model
 
 
-def assert_same_as_one_process(group, shape, compiled=False, **options):
-    dense, sharded = randomized(build(shape)), build(shape, group=group, **options)
+def assert_same_as_one_process(group, architecture, compiled=False, **options):
+    dense, sharded = randomized(build(architecture)), build(architecture, group=group, **options)
     load_full_state_dict(sharded, full_state_dict(dense))
     for block in sharded.blocks.values() if compiled else ():
         block.compile(fullgraph=True, backend="aot_eager")
@@ -53,17 +62,22 @@ def assert_same_as_one_process(group, shape, compiled=False, **options):
     torch.testing.assert_close(sharded.eval()(tokens), dense.eval()(tokens))
 
 
-@pytest.mark.parametrize("name", SHAPES)
+@pytest.mark.parametrize("name", ARCHITECTURES)
 @pytest.mark.parametrize("size", [2, 3])
 @pytest.mark.parametrize(("sequence", "recompute"), [(False, False), (True, False), (True, True)])
 def test_loss_gradients_and_logits_match_with_dropout_on(ranks, name, size, sequence, recompute):
     options = {"sequence_parallel": sequence, "recompute": recompute}
-    ranks(size, lambda group: assert_same_as_one_process(group, SHAPES[name], **options))
+    ranks(size, lambda group: assert_same_as_one_process(group, ARCHITECTURES[name], **options))
 
 
 @pytest.mark.parametrize(("name", "sequence"), [("gpt", False), ("modern", True)])
 def test_blocks_compile_without_graph_breaks(ranks, name, sequence):
-    ranks(2, lambda group: assert_same_as_one_process(group, SHAPES[name], True, sequence_parallel=sequence))
+    ranks(
+        2,
+        lambda group: assert_same_as_one_process(
+            group, ARCHITECTURES[name], True, sequence_parallel=sequence
+        ),
+    )
 
 
 def head_outputs(group, training, seed):

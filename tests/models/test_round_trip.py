@@ -19,6 +19,7 @@ from megapos.models.pretrained import open_source
 from tests.mock_hub import go_offline, serving
 from tests.models.test_huggingface import (
     CASES,
+    LLAMA3,
     SIZES,
     TINY,
     WIDE,
@@ -39,6 +40,12 @@ BESIDE = {
     "LICENSE": "a licence",
     "modules.json": "[]",
     "1_Pooling/config.json": "{}",
+}
+# It reads no `rope_parameters`.
+FOR_TRANSFORMERS_4 = {
+    "llama3": {"rope_theta": 50.0, "rope_scaling": {k: v for k, v in LLAMA3.items() if k != "rope_theta"}},
+    "gpt_neox": {"rotary_emb_base": 50.0, "rotary_pct": 0.5},
+    "modernbert": {"global_rope_theta": 90.0, "local_rope_theta": 7.0},
 }
 PRIVATE = {"train.json": "[]", "keys.txt": "secret", "checkpoint-5/config.json": "{}", "modeling.py": ""}
 
@@ -68,7 +75,13 @@ def export_again(source, folder, **options):
 @pytest.mark.parametrize("case", CASES)
 def test_every_file_comes_back_and_nothing_private_with_them(tmp_path, case):
     saved(case, tmp_path / "in")
-    edit_config(tmp_path / "in", bos_token_id=1, pad_token_id=3, eos_token_id=2, my_note={"a": 1})
+    edit_config(
+        tmp_path / "in",
+        bos_token_id=1,
+        pad_token_id=1 if case == "roberta" else 3,
+        eos_token_id=2,
+        my_note={"a": 1},
+    )
     write(tmp_path / "in", BESIDE)
     before = contents(tmp_path / "in")
     write(tmp_path / "in", PRIVATE)
@@ -76,8 +89,9 @@ def test_every_file_comes_back_and_nothing_private_with_them(tmp_path, case):
     torch.testing.assert_close(
         after.pop("model.safetensors"), before.pop("model.safetensors"), atol=0, rtol=0
     )
-    if rope := before["config.json"].get("rope_parameters"):  # transformers 4 reads it only at the top
-        before["config.json"]["rope_theta"] = rope["rope_theta"]
+    before["config.json"] |= FOR_TRANSFORMERS_4.get(case, {})
+    if "rope_parameters" in before["config.json"] and case not in FOR_TRANSFORMERS_4:
+        before["config.json"]["rope_theta"] = before["config.json"]["rope_parameters"]["rope_theta"]
     assert after == before
     assert open_source(tmp_path / "out").stop_ids == (2, 5)
 

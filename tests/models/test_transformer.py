@@ -7,22 +7,39 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from megapos import BERT, GPT, Architecture
+from megapos import Architecture
 from megapos.data.batch import Batch
 from megapos.layers import attention
-from megapos.models.transformer import Transformer
+from megapos.models.inputs import Inputs
+from megapos.models.kinds import stock_class
 from tests.parallel.harness import assert_same_grads, randomized
 
 VARIANTS = {
     "gpt": {},
     "modern": {"position": "rotary", "norm": "rms", "activation": "swiglu", "qk_norm": True, "kv_heads": 2},
     "bert": {"kind": "bert", "position": "learned", "post_norm": True, "token_types": 2},
+    "roberta": {"kind": "bert", "position": "learned", "position_offset": 2},
+    "window": {
+        "position": "rotary",
+        "rotary_scaling": "yarn",
+        "rotary_factor": 2.0,
+        "rotary_share": 0.5,
+        "window": 2,
+        "parallel_residual": True,
+    },
+    "local-bert": {
+        "kind": "bert",
+        "position": "rotary",
+        "window": 2,
+        "window_pattern": "GL",
+        "window_position_base": 9.0,
+    },
 }
 variants = pytest.mark.parametrize("variant", VARIANTS)
 
 
 def build(variant, *, dropout=0.0, **options):
-    shape = Architecture(
+    architecture = Architecture(
         vocab_size=11,
         context=256,
         layers=2,
@@ -32,7 +49,7 @@ def build(variant, *, dropout=0.0, **options):
         dropout=dropout,
         **VARIANTS[variant],
     )
-    return (BERT if shape.kind == "bert" else GPT)(shape, **options)
+    return stock_class(architecture)(architecture, **options)
 
 
 @variants
@@ -59,7 +76,7 @@ def test_a_sample_of_nothing_but_padding_stays_finite(variant, dtype):
 def test_a_packed_document_has_the_logits_of_its_own_run(variant, flex):
     model, ids = randomized(build(variant)), torch.randint(11, (2, 5))
     with (
-        mock.patch.object(Transformer, "_can_flex", return_value=flex),
+        mock.patch.object(Inputs, "can_flex", flex),
         mock.patch.object(attention, "_compiled", side_effect=lambda function: function) as kernels,
     ):
         packed = model(ids, document_ids=torch.tensor([[0, 0, 0, 1, 1], [0] * 5]))
@@ -78,13 +95,14 @@ def test_on_cuda_flex_attention_has_the_gradients_of_the_dense_mask(variant):
     ids, target = torch.randint(11, (2, 2, 200)).cuda()
     documents = (torch.arange(200) // torch.tensor([[70], [150]])).cuda()
     actual = fast(ids, target=target, document_ids=documents)
-    expected = dense(ids, torch.ones_like(ids), target=target, document_ids=documents)
+    with mock.patch.object(Inputs, "can_flex", False):
+        expected = dense(ids, target=target, document_ids=documents)
     (actual + expected).backward()
     assert_close(actual, expected, atol=1e-4, rtol=1e-3)
     assert_same_grads(fast, dense, atol=1e-4, rtol=1e-3)
 
 
-@pytest.mark.parametrize("variant", ["gpt", "modern"])
+@pytest.mark.parametrize("variant", ["gpt", "modern", "window"])
 @pytest.mark.parametrize("padded", [False, True])
 @torch.no_grad()
 def test_a_cache_gives_the_logits_of_one_pass(variant, padded):

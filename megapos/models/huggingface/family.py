@@ -2,24 +2,48 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
 import torch
 
-from megapos.layers.architecture import Architecture
-from megapos.models.bert import BERT
-from megapos.models.gpt import GPT
+from megapos.layers.architecture import TRAINING_SETTINGS, Architecture
+from megapos.models.kinds import stock_class
 from megapos.parallel.shard import Shard, named_shards
 
 Config = dict[str, Any]
 """The content of a `config.json`."""
+Values = dict[str, Any]
+"""Some fields of an `Architecture`."""
 
 FIELD_TYPES: dict[str, Any] = {entry.name: entry.type for entry in fields(Architecture)}
 # Far above any published model's. A number beyond them is damage, on which building the model would stall.
 LIMITS = {"vocab_size": 2**24, "max_positions": 2**24, "heads": 2**14, "kv_heads": 2**14, "head_dim": 2**14}
-LIMITS |= {"position_base": 10**18}
+LIMITS |= {"layers": 2**14, "window": 2**24, "rotary_original_positions": 2**24, "position_base": 10**18}
 OTHER_LIMIT = 2**20
+
+# Transformers' names of activations, with ours.
+GELU = dict.fromkeys(["gelu", "gelu_python"], "gelu")
+TANH_GELU = dict.fromkeys(
+    ["gelu_new", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_fast", "gelu_accurate"], "gelu_tanh"
+)
+OFF = [False, None]
+
+
+@dataclass(frozen=True)
+class Translation:
+    """Between several config keys and several of our fields, where they do not match one to one.
+
+    Attributes:
+        fields: those of ours that it can express.
+        keys: every key that it reads. An export that writes them anew drops the source's.
+        read: from a config, and the fields that have been read so far.
+    """
+
+    fields: tuple[str, ...]
+    keys: tuple[str, ...]
+    read: Callable[[Config, Values], Values]
+    write: Callable[[Architecture], Config]
 
 
 @dataclass(frozen=True)
@@ -27,108 +51,133 @@ class Family:
     """A declaration that is read one way for import and the other way for export.
 
     Attributes:
-        model_type, model_class: transformers' names for the family and for its language model.
+        model_type: transformers' name for the family.
+        class_prefix, language_model: the first starts the names of its classes, as in `LlamaModel` and
+            `LlamaForSequenceClassification`. The second ends that of its language model.
+        base_model_prefix: the attribute in which a class with a head holds the body.
         settings: for each config key, our field and the value that transformers takes if the key is absent.
+        rotary, translations: the rotary positions, and other settings that take more than a new name.
         training: config keys that only training reads, and our fields. Export writes them; import does not.
         activation_key, activations: the config key that names the activation, and our name for each value.
             Export takes the first that fits.
-        implied: our fields that have one value in the whole family.
+        implied: our fields that have one value in the whole family. Those that nothing names have their
+            defaults.
         required: config keys that megapos does not vary, with the values that mean what it computes.
+        accepts: for some of our fields, a further condition that export must meet.
         aliases: other names of config keys. As in transformers, the alias wins where a config has both.
-        written: what export adds, because transformers' default is not what megapos computes.
-        window: how many positions some layer of a config looks back at most, or None for all of them.
-        prefix: starts the names of the body's tensors, unless the body was saved without its head.
-        modules: their name for each of our modules outside the blocks.
+        modules: their name within the body for each of our modules outside the blocks.
+        head_modules: the same for those outside the body. None means that they have no such module.
         block, block_modules: the name of their blocks, and of the modules in one. Where we fuse several,
             their names are joined by spaces.
-        ties: under `tie_word_embeddings`, the tensors that only repeat another.
+        ties: under `tie_word_embeddings`, the tensors that only repeat a parameter, with our name for it.
+        spellings: parts of tensors' names that some files have, with what stands for them here.
         transposed: the blocks' matrices are stored as `[in, out]`.
+        qkv_by_head: the fused rows are each head's query, key and value in turn. Ours are all the queries,
+            then all the keys, then all the values.
         optional: our modules that a checkpoint may lack.
     """
 
     model_type: str
-    model_class: str
+    class_prefix: str
+    language_model: str
+    base_model_prefix: str
     settings: dict[str, tuple[str, Any]]
     training: dict[str, str]
     activation_key: str
     activations: dict[str, str]
-    implied: dict[str, Any]
+    implied: Values
     required: dict[str, list[Any]]
-    prefix: str
     modules: dict[str, str]
+    head_modules: dict[str, str | None]
     block: str
     block_modules: dict[str, str]
     ties: dict[str, str]
+    rotary: Translation | None = None
+    translations: tuple[Translation, ...] = ()
+    accepts: dict[str, Callable[[Architecture], bool]] = field(default_factory=dict)
     aliases: dict[str, str] = field(default_factory=dict)
-    written: Config = field(default_factory=dict)
-    window: Callable[[Config], Any] | None = None
+    spellings: dict[str, str] = field(default_factory=dict)
     transposed: bool = False
+    qkv_by_head: bool = False
     optional: tuple[str, ...] = ()
+
+    @property
+    def model_class(self) -> str:
+        """Transformers' class for the language model."""
+        return self.class_prefix + self.language_model
+
+    @property
+    def all_translations(self) -> tuple[Translation, ...]:
+        return (self.rotary, *self.translations) if self.rotary else self.translations
 
     def read_config(self, config: Config) -> Architecture:
         """The architecture that `config` describes. Raises if megapos would compute anything else."""
         for key, supported in self.required.items():
             if key in config and config[key] not in supported:
                 raise ValueError(
-                    f"{_show(key, config[key])} is not supported, only {json.dumps(supported[0])}"
+                    f"{show(key, config[key])} is not supported, only {json.dumps(supported[0])}"
                 )
         activation = config.get(self.activation_key, next(iter(self.activations)))
         if activation not in list(self.activations):
             choices = ", ".join(self.activations)
-            raise ValueError(f"{_show(self.activation_key, activation)} is not supported, only {choices}")
+            raise ValueError(f"{show(self.activation_key, activation)} is not supported, only {choices}")
         values = {**self.implied, "activation": self.activations[activation]}
-        spellings = {key: alias for alias, key in self.aliases.items() if alias in config}
+        used_aliases = {key: alias for alias, key in self.aliases.items() if alias in config}
         for key, (name, default) in self.settings.items():
-            key = spellings.get(key, key)
-            value = _typed(key, config.get(key, default), name)
+            key = used_aliases.get(key, key)
+            value = typed(key, config.get(key, default), name)
             if values.setdefault(name, value) != value:
-                twin = next(other for other, (same, _) in self.settings.items() if same == name)
-                raise ValueError(f"{_show(key, value)} is not supported unless {twin} is the same")
-        window = self.window(config) if self.window else None
-        if window is not None and not (type(window) is int and window >= values["max_positions"]):
-            raise ValueError(
-                f"{_show('sliding_window', window)} is not supported, only a window that covers all "
-                f"{values['max_positions']} positions"
-            )
+                first_key = next(other for other, (same, _) in self.settings.items() if same == name)
+                raise ValueError(f"{show(key, value)} is not supported unless {first_key} is the same")
+        for translation in self.all_translations:
+            values |= translation.read(config, values)
         return Architecture(**values, context=values["max_positions"]).completed()
 
-    def write_config(self, shape: Architecture) -> Config:
+    def write_config(self, architecture: Architecture) -> Config:
         """The config of an architecture that has no `obstacles`."""
-        return {
+        activation = next(key for key, ours in self.activations.items() if ours == architecture.activation)
+        config = {
             "model_type": self.model_type,
             "architectures": [self.model_class],
-            **{key: getattr(shape, name) for key, (name, _) in self.settings.items()},
-            **{key: getattr(shape, name) for key, name in self.training.items()},
-            self.activation_key: next(
-                key for key, ours in self.activations.items() if ours == shape.activation
-            ),
-            **self.written,
+            **{key: getattr(architecture, name) for key, (name, _) in self.settings.items()},
+            **{key: getattr(architecture, name) for key, name in self.training.items()},
+            self.activation_key: activation,
         }
+        for translation in self.all_translations:
+            config |= translation.write(architecture)
+        return config
 
-    def obstacles(self, shape: Architecture) -> list[str]:
-        """The settings of `shape` that this family cannot express."""
-        plain = {"kv_heads": shape.heads, "head_dim": shape.hidden / shape.heads, "token_types": 0}
-        plain |= {"post_norm": False, "qk_norm": False, "bias": True, "tied": True}
+    def obstacles(self, architecture: Architecture) -> list[str]:
+        """The settings of a completed architecture that this family cannot express."""
         free = {name for name, _ in self.settings.values()}
-        allowed = {name: [value] for name, value in (plain | self.implied).items() if name not in free}
+        free.update(*(translation.fields for translation in self.all_translations))
+        free.update(
+            TRAINING_SETTINGS, ["position_base", "sinusoid_amplitude"]
+        )  # a table has no use for these
+        derived = {"kv_heads": architecture.heads, "head_dim": architecture.hidden / architecture.heads}
+        fixed = asdict(Architecture()) | derived | self.implied
+        allowed = {name: [value] for name, value in fixed.items() if name not in free}
         allowed["activation"] = list(self.activations.values())
-        found = [name for name, values in allowed.items() if getattr(shape, name) not in values]
-        if "token_types" in free and not shape.token_types:
-            found.append("token_types")
-        if self.model_type == "llama" and shape.hidden % shape.heads:  # only its config class insists on this
-            found.append("heads")
-        return [f"model.{name}={str(getattr(shape, name)).lower()}" for name in found]
+        found = [name for name, values in allowed.items() if getattr(architecture, name) not in values]
+        found += [name for name, accepts in self.accepts.items() if not accepts(architecture)]
+        return [f"model.{name}={json.dumps(getattr(architecture, name))}".replace('"', "") for name in found]
 
     def their_names(self, name: str) -> list[str]:
-        """The tensors that make up one of our parameters, in the order of their rows."""
+        """The tensors that make up one of our parameters, in the order of their rows. There may be none."""
         module, _, leaf = name.rpartition(".")
-        if not module.startswith("blocks."):
-            return [f"{self.modules[module]}.{leaf}"]
+        if module in self.head_modules:
+            return [f"{self.head_modules[module]}.{leaf}"] if self.head_modules[module] else []
+        if module in self.modules:
+            return [f"{self.base_model_prefix}.{self.modules[module]}.{leaf}"]
         _, index, inner = module.split(".", 2)
-        return [f"{self.block}.{index}.{part}.{leaf}" for part in self.block_modules[inner].split()]
+        block = f"{self.base_model_prefix}.{self.block}.{index}"
+        return [f"{block}.{part}.{leaf}" for part in self.block_modules[inner].split()]
 
     def is_transposed(self, name: str) -> bool:
         return self.transposed and name.startswith("blocks.") and name.endswith(".weight")
+
+    def is_by_head(self, name: str) -> bool:
+        return self.qkv_by_head and ".attention.qkv." in name
 
     def part_shapes(self, name: str, shard: Shard) -> dict[str, tuple[int, ...]]:
         """The stored shape of each of `their_names`."""
@@ -140,31 +189,34 @@ class Family:
         }
 
 
-def parameter_shards(shape: Architecture) -> dict[str, Shard]:
+def parameter_shards(architecture: Architecture) -> dict[str, Shard]:
     """The description of each parameter of an architecture. A tied one has only its first name."""
-    if shape.position != "learned":  # their table is no parameter, and is computed even on the meta device
-        shape = replace(shape, context=1, max_positions=1)
+    if (
+        architecture.position == "sinusoid"
+    ):  # the table is no parameter, and is filled even on the meta device
+        architecture = replace(architecture, context=1, max_positions=1)
     with torch.device("meta"):
-        model = (GPT if shape.kind == "gpt" else BERT)(shape)
+        model = stock_class(architecture)(architecture)
     shards = named_shards(model)
     return {name: shards[name] for name, _ in model.named_parameters()}
 
 
-def _show(key: str, value: Any) -> str:
+def show(key: str, value: Any) -> str:
+    """A setting as an error quotes it."""
     return f"{key}={json.dumps(value)}"
 
 
-def _typed(key: str, value: Any, name: str) -> Any:
+def typed(key: str, value: Any, name: str) -> Any:
     """A config's value as our field `name` holds it. Where they derive a size from null, we do from 0."""
     if value is None and name in ("kv_heads", "head_dim", "mlp_hidden"):
         return 0
     kind = FIELD_TYPES[name]
     if kind is bool:
         if not isinstance(value, bool):
-            raise ValueError(f"{_show(key, value)} must be true or false")
+            raise ValueError(f"{show(key, value)} must be true or false")
         return value
     if type(value) not in (int, kind) or not value > 0:
-        raise ValueError(f"{_show(key, value)} must be a positive {'integer' if kind is int else 'number'}")
+        raise ValueError(f"{show(key, value)} must be a positive {'integer' if kind is int else 'number'}")
     if value > (limit := LIMITS.get(name, OTHER_LIMIT)):
-        raise ValueError(f"{_show(key, value)} is too large; the limit is {limit}")
+        raise ValueError(f"{show(key, value)} is too large; the limit is {limit}")
     return float(value) if kind is float else value

@@ -18,6 +18,7 @@ from megapos.checkpoint import open_tensors
 from megapos.data import tokenizer_files
 from megapos.hub import Repository
 from megapos.layers.architecture import Architecture
+from megapos.models.extension import is_extension
 from megapos.models.huggingface.config import read_config
 from megapos.models.huggingface.family import Config
 from megapos.models.huggingface.files import (
@@ -74,11 +75,7 @@ class Origin:
 
     def describes(self, architecture: Architecture) -> bool:
         """Whether training can have turned this model into one of that architecture."""
-        family, own = read_config(self.config)
-        same_sizes = all(
-            getattr(own, key) == getattr(architecture, key) for key, _ in family.settings.values()
-        )
-        return same_sizes and not family.obstacles(architecture)
+        return is_extension(architecture, of=read_config(self.config)[1])
 
     def store(self, folder: Path) -> None:
         """Write a new `folder`, whole or not at all."""

@@ -4,7 +4,6 @@ import logging
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,29 +12,13 @@ from megapos.checkpoint import open_tensors
 from megapos.layers.architecture import Architecture
 from megapos.layers.init import derive_seed
 from megapos.models.huggingface.family import Family, parameter_shards
+from megapos.models.stacked import Stacked
 
 logger = logging.getLogger(__name__)
 
 # Transformers once saved these with the weights.
-CONSTANTS = re.compile(r"\.attn\.(masked_)?bias$|\.position_ids$|\.inv_freq$")
+CONSTANTS = re.compile(r"\.(attn|attention)\.(masked_)?bias$|\.position_ids$|\.inv_freq$")
 NEXT_SENTENCE_HEAD = "cls.seq_relationship."  # most BERTs still carry it, so it is not worth a warning
-
-
-class Stacked:
-    """The rows of several tensors as one tensor. Slicing it copies only the slice."""
-
-    def __init__(self, parts: list[Tensor]) -> None:
-        self._parts = parts
-        self.shape = (sum(map(len, parts)), *parts[0].shape[1:])
-
-    def __getitem__(self, index: Any) -> Tensor:
-        rows, *columns = index if isinstance(index, tuple) else (index,)
-        start, stop, _ = (slice(None) if rows is ... else rows).indices(self.shape[0])
-        pieces = []
-        for part in self._parts:
-            pieces.append(part[slice(max(start, 0), max(stop, 0)), *columns])
-            start, stop = start - len(part), stop - len(part)
-        return torch.cat(pieces)
 
 
 class Weights:
@@ -46,12 +29,14 @@ class Weights:
         spare: the file and the stored name of each weight that megapos has no use for, by today's name.
     """
 
-    def __init__(self, family: Family, shape: Architecture, paths: list[Path]) -> None:
-        self._family, self._shape, self._paths = family, shape, paths
+    def __init__(self, family: Family, architecture: Architecture, paths: list[Path]) -> None:
+        self._family, self._architecture, self._paths = family, architecture, paths
         stored, places = self._read()
-        if shape.layers > len(stored):  # before that many blocks are built
-            raise ValueError(f"config.json calls for {shape.layers} layers, which the weights do not have")
-        self._shards = parameter_shards(shape)
+        if architecture.layers > len(stored):  # before that many blocks are built
+            raise ValueError(
+                f"config.json calls for {architecture.layers} layers, which the weights do not have"
+            )
+        self._shards = parameter_shards(architecture)
         present = {
             _top(name) for name in self._shards if any(part in stored for part in family.their_names(name))
         }
@@ -64,8 +49,8 @@ class Weights:
 
     def warn(self, source: str) -> None:
         """Say what the files lack, and what they have to spare."""
-        if self.fresh:
-            logger.warning("%s lacks these weights, which start untrained: %s", source, ", ".join(self.fresh))
+        if lacking := [name for name in self.fresh if self._family.their_names(name)]:
+            logger.warning("%s lacks these weights, which start untrained: %s", source, ", ".join(lacking))
         if unused := [name for name in self.spare if not name.startswith(NEXT_SENTENCE_HEAD)]:
             logger.warning("%s has weights that megapos does not use: %s", source, ", ".join(unused))
 
@@ -78,6 +63,9 @@ class Weights:
                 tensors[name] = untrained_tensor(name, shard.shape)
                 continue
             parts = [stored[theirs] for theirs in self._family.their_names(name)]
+            if self._family.is_by_head(name):
+                by_head = parts[0].unflatten(0, (self._architecture.heads, 3, -1))
+                parts = [head for projection in by_head.unbind(1) for head in projection]
             if len(parts) > 1:
                 tensors[name] = Stacked(parts)
             else:
@@ -88,16 +76,20 @@ class Weights:
         """The files' tensors, and each one's file and stored name, by transformers' name for it today."""
         family = self._family
         files = {path: open_tensors([path]) for path in self._paths}
-        has_prefix = any(name.startswith(family.prefix) for file in files.values() for name in file)
-        heads = tuple(_top(name) + "." for name in family.ties)
-        places = {
-            ("" if has_prefix or name.startswith(heads) else family.prefix) + _modern(name): (path, name)
-            for path, file in files.items()
-            for name in file
-        }
+        prefix = f"{family.base_model_prefix}."
+        has_prefix = any(name.startswith(prefix) for file in files.values() for name in file)
+        heads = {_top(module) for module in family.head_modules.values() if module}
+
+        def todays(name: str) -> str:
+            for spelling, usual in family.spellings.items():
+                name = name.replace(spelling, usual)
+            return name if has_prefix or _top(name) in heads else prefix + name
+
+        places = {todays(name): (path, name) for path, file in files.items() for name in file}
         stored = {today: files[path][name][...] for today, (path, name) in places.items()}
-        for repeat, original in family.ties.items():
-            if self._shape.tied and (tensor := stored.pop(repeat, None)) is not None:
+        for repeat, ours in family.ties.items():
+            if self._architecture.tied and (tensor := stored.pop(repeat, None)) is not None:
+                (original,) = family.their_names(ours)
                 kept = stored.setdefault(original, tensor)
                 if kept is not tensor and not torch.equal(kept, tensor):
                     raise ValueError(f"tie_word_embeddings is true, but {repeat} differs from {original}")
@@ -106,10 +98,6 @@ class Weights:
 
 def _top(name: str) -> str:
     return name.partition(".")[0]
-
-
-def _modern(name: str) -> str:
-    return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
 
 
 def _claim(stored: dict[str, Tensor], shapes: dict[str, tuple[int, ...]]) -> None:

@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megapos.data import tokenizer_files
 from megapos.data.tokenizer import Tokenizer
 from megapos.hub import Repository
 from megapos.layers.architecture import Architecture
 from megapos.layers.sinusoid import sinusoid_encoding
+from megapos.models.extension import CHANGEABLE
 from megapos.models.huggingface.config import read_config
 from megapos.models.huggingface.families import FAMILIES
 from megapos.models.huggingface.family import Config, Family, parameter_shards
@@ -49,21 +51,26 @@ def export(
     folder = Path(folder).expanduser().resolve()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise ValueError(f"{folder} exists, and export never overwrites; name a new folder")
-    shape, tensors = _with_position_table(architecture.completed(), tensors)
-    family = _counterpart(shape, origin)
-    ours = _checked(shape, tensors)
+    architecture, tensors = _with_position_table(architecture.completed(), tensors)
+    family = _counterpart(architecture, origin)
+    ours = _checked(architecture, tensors)
     dtype = dtype or ours["embeddings.tokens.weight"].dtype
     left_out = _still_untrained(ours, origin)
+    gained = set(origin.untrained if origin else ()) - left_out
     kept = {name: tensor for name, tensor in ours.items() if name.partition(".")[0] not in left_out}
-    weights = _their_tensors(family, shape, kept, dtype)
+    for name in [name for name in kept if not family.their_names(name)]:  # the pooler of a ModernBERT
+        if name.partition(".")[0] in gained:
+            raise ValueError(f"transformers' model has no place for {name}, which has been trained")
+        del kept[name]
+    weights = _their_tensors(family, architecture, kept, dtype)
     metadata = {"format": "pt"}
     if origin:
         for name, tensor in origin.spare_tensors().items():
             weights.setdefault(name, tensor.to(dtype) if tensor.is_floating_point() else tensor)
         if origin.revision:  # a folder's path stays private
             metadata |= {"base_model": origin.name, "base_revision": origin.revision}
-    config = _config(family, shape, origin, dtype)
-    if origin and "transform" in set(origin.untrained) - left_out:  # a BERT has gained a masked-LM head
+    config = _config(family, architecture, origin, dtype)
+    if gained & {"transform", "head"}:  # a BERT has gained a masked-LM head
         config["architectures"] = [family.model_class]
 
     with whole_folder(folder) as draft:
@@ -73,27 +80,41 @@ def export(
             write_object(draft / CONFIG, config)
         if tokenizer:
             tokenizer.save(draft)  # it reads the config, to suit the model
-        if tokenizer and (origin is None or shape.kind == "gpt"):
+        if tokenizer and (origin is None or architecture.kind == "gpt"):
             _stop_at(draft, tokenizer.end_of_text_id, origin)
+        if origin:
+            _lift_length_limit(draft, read_config(origin.config)[1].max_positions, architecture.max_positions)
         write_tensors(draft / WEIGHTS, weights, metadata)
     return family
 
 
-def _config(family: Family, shape: Architecture, origin: Origin | None, dtype: torch.dtype) -> Config:
-    config, dtype_name = family.write_config(shape), str(dtype).removeprefix("torch.")
+def _config(family: Family, architecture: Architecture, origin: Origin | None, dtype: torch.dtype) -> Config:
+    config, dtype_name = family.write_config(architecture), str(dtype).removeprefix("torch.")
     if origin is None or origin.config["model_type"] != family.model_type:
         # Left out, these would default to the ids of the family's first tokenizer.
         ids = {key: origin.config.get(key) if origin else None for key in TOKEN_ID_KEYS}
-        return config | ids | {"dtype": dtype_name}
-    imported = family.write_config(read_config(origin.config)[1])
-    changed = {key: value for key, value in config.items() if value != imported[key]}
+        return ids | config | {"dtype": dtype_name}
+    source, kept = read_config(origin.config)[1], origin.config
+    imported = family.write_config(source)
+    changed = {key: value for key, value in config.items() if value != imported.get(key)}
     changed |= {alias: changed[key] for alias, key in family.aliases.items() if key in changed}
-    if "rope_theta" in config:  # transformers 4 reads it only at the top, and 5 prefers the nested one
-        theta, nests = config["rope_theta"], ("rope_parameters", "rope_scaling")
-        for key in (key for key in nests if "rope_theta" in (origin.config.get(key) or {})):
-            changed |= {"rope_theta": theta, key: origin.config[key] | {"rope_theta": theta}}
-    dtype_keys = [key for key in ("dtype", "torch_dtype") if key in origin.config]
-    return origin.config | changed | dict.fromkeys(dtype_keys, dtype_name)
+    if any(getattr(architecture, name) != getattr(source, name) for name in CHANGEABLE):
+        for translation in family.all_translations:  # any key that stayed might contradict the new ones
+            kept = {key: value for key, value in kept.items() if key not in translation.keys}
+            changed |= translation.write(architecture)
+    elif family.rotary and (kept.get("rope_parameters") or "rope_theta" in (kept.get("rope_scaling") or {})):
+        changed |= family.rotary.write(architecture)  # transformers 4 would overlook those nested settings
+    dtype_keys = [key for key in ("dtype", "torch_dtype") if key in kept]
+    return kept | changed | dict.fromkeys(dtype_keys, dtype_name)
+
+
+def _lift_length_limit(folder: Path, old_positions: int, new_positions: int) -> None:
+    """The tokenizer of a model with a longer context must not go on cutting texts at the old one."""
+    if new_positions > old_positions:
+        settings = Repository(str(folder)).read_object(tokenizer_files.CONFIG) or {}
+        limit = settings.get("model_max_length")
+        if isinstance(limit, int) and limit < new_positions:
+            write_object(folder / tokenizer_files.CONFIG, settings | {"model_max_length": new_positions})
 
 
 def _stop_at(folder: Path, end_of_text_id: int, origin: Origin | None) -> None:
@@ -106,25 +127,27 @@ def _stop_at(folder: Path, end_of_text_id: int, origin: Origin | None) -> None:
             write_object(folder / file, settings | {"eos_token_id": ids if len(ids) > 1 else ids[0]})
 
 
-def _with_position_table(shape: Architecture, tensors: Mapping[str, Any]) -> tuple[Architecture, Mapping]:
+def _with_position_table(
+    architecture: Architecture, tensors: Mapping[str, Any]
+) -> tuple[Architecture, Mapping]:
     """The same model with its sinusoids, if it has any, as a learned table."""
-    if shape.position != "sinusoid":
-        return shape, tensors
+    if architecture.position != "sinusoid":
+        return architecture, tensors
     table = sinusoid_encoding(
-        torch.arange(shape.max_positions),
-        shape.hidden,
-        base=shape.position_base,
-        amplitude=shape.sinusoid_amplitude,
+        torch.arange(architecture.max_positions),
+        architecture.hidden,
+        base=architecture.position_base,
+        amplitude=architecture.sinusoid_amplitude,
     )
-    return replace(shape, position="learned"), {**tensors, "embeddings.positions.weight": table}
+    return replace(architecture, position="learned"), {**tensors, "embeddings.positions.weight": table}
 
 
-def _counterpart(shape: Architecture, origin: Origin | None) -> Family:
-    if origin and not (family := read_config(origin.config)[0]).obstacles(shape):
+def _counterpart(architecture: Architecture, origin: Origin | None) -> Family:
+    if origin and not (family := read_config(origin.config)[0]).obstacles(architecture):
         return family
-    candidates = [family for family in FAMILIES.values() if family.implied["kind"] == shape.kind]
-    nearest = min(candidates, key=lambda family: len(family.obstacles(shape)))
-    if obstacles := nearest.obstacles(shape):
+    candidates = [family for family in FAMILIES.values() if family.implied["kind"] == architecture.kind]
+    nearest = min(candidates, key=lambda family: len(family.obstacles(architecture)))
+    if obstacles := nearest.obstacles(architecture):
         raise ValueError(
             f"this architecture has no counterpart in transformers: the nearest, {nearest.model_type}, "
             f"cannot express {', '.join(obstacles)}; use the run as it is, with megapos.load_pretrained"
@@ -132,9 +155,9 @@ def _counterpart(shape: Architecture, origin: Origin | None) -> Family:
     return nearest
 
 
-def _checked(shape: Architecture, tensors: Mapping[str, Any]) -> dict[str, Tensor]:
+def _checked(architecture: Architecture, tensors: Mapping[str, Any]) -> dict[str, Tensor]:
     """Each parameter of the architecture, whole."""
-    shards = parameter_shards(shape)
+    shards = parameter_shards(architecture)
     for name, shard in shards.items():
         if name not in tensors or tuple(tensors[name].shape) != shard.shape:
             raise ValueError(
@@ -158,10 +181,10 @@ def _still_untrained(tensors: Mapping[str, Tensor], origin: Origin | None) -> se
 
 
 def _their_tensors(
-    family: Family, shape: Architecture, tensors: Mapping[str, Tensor], dtype: torch.dtype
+    family: Family, architecture: Architecture, tensors: Mapping[str, Tensor], dtype: torch.dtype
 ) -> dict[str, Tensor]:
     theirs: dict[str, Tensor] = {}
-    shards = parameter_shards(shape)
+    shards = parameter_shards(architecture)
     for name, tensor in tensors.items():
         full = tensor.to("cpu", dtype)
         if not tensor.float().norm().isfinite():  # finite weights whose squares overflow are no better
@@ -171,6 +194,8 @@ def _their_tensors(
         if not full.isfinite().all():
             raise ValueError(f"{name} is not finite in {dtype}; use --precision fp32")
         full = full.t() if family.is_transposed(name) else full
+        if family.is_by_head(name):
+            full = full.unflatten(0, (3, architecture.heads, -1)).transpose(0, 1).flatten(0, 2)
         shapes = family.part_shapes(name, shards[name])
         parts = full.split([rows for rows, *_ in shapes.values()])
         theirs |= {key: part.contiguous() for key, part in zip(shapes, parts, strict=True)}
