@@ -251,7 +251,7 @@ class _Stage:
 
 def _widths(model: Architecture) -> tuple[int, int, int]:
     """Of all queries, of all keys, and of the MLP's first product."""
-    mlp = (2 if model.activation == "swiglu" else 1) * model.mlp_hidden
+    mlp = (2 if model.is_gated else 1) * model.mlp_hidden
     return model.heads * model.head_dim, model.kv_heads * model.head_dim, mlp
 
 

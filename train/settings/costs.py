@@ -4,17 +4,28 @@ from megapos.layers.architecture import Architecture
 
 from .config import Config
 
+LAYERS_AVERAGED = 1024  # so that an absurd `model.layers` is refused quickly
+
 
 def block_weights(shape: Architecture) -> int:
     """The elements of one block's matrices."""
     attention = 2 * (shape.heads + shape.kv_heads) * shape.head_dim
-    return shape.hidden * (attention + (3 if shape.activation == "swiglu" else 2) * shape.mlp_hidden)
+    return shape.hidden * (attention + (3 if shape.is_gated else 2) * shape.mlp_hidden)
 
 
-def block_flops(shape: Architecture) -> int:
-    """Forward and backward operations of one block for one token. Causal attention counts half."""
-    keys = shape.context // 2 if shape.kind == "gpt" else shape.context
-    return 6 * block_weights(shape) + 12 * shape.heads * shape.head_dim * keys
+def keys_seen(architecture: Architecture, layer: int) -> float:
+    """How many keys a token of a full sample attends to in that layer, on average."""
+    context = architecture.context
+    window = min(architecture.window_of(layer) or context, context)
+    on_one_side = window - window**2 / (2 * context)  # tokens near the sample's end have fewer
+    return on_one_side if architecture.kind == "gpt" else 2 * on_one_side
+
+
+def block_flops(architecture: Architecture) -> int:
+    """Forward and backward operations for one token, in the average block."""
+    layers = range(min(architecture.layers, LAYERS_AVERAGED))
+    keys = sum(keys_seen(architecture, layer) for layer in layers) / len(layers)
+    return 6 * block_weights(architecture) + round(12 * architecture.heads * architecture.head_dim * keys)
 
 
 def head_flops(config: Config) -> float:
