@@ -177,6 +177,16 @@ class Tokenizer(ABC):
         """Whether this is the tokenizer whose `identity` a token file or a checkpoint has recorded."""
         return recorded == self.identity
 
+    def extends(self, other: "Tokenizer") -> bool:
+        """Whether it is `other` with more added tokens, so that every id of `other` keeps its meaning."""
+        new = self._vocabulary.keys() - other._vocabulary.keys()
+        if not new or not new <= set(self.added_tokens):
+            return False
+        new_ids = {self._vocabulary[token] for token in new}
+        probes = [word for word in re.split("(?= )", PROBE) if new_ids.isdisjoint(self.encode(word))]
+        keeps_ids = other._vocabulary.items() <= self._vocabulary.items()
+        return keeps_ids and all(self.encode(word) == other.encode(word) for word in probes)
+
     def save(self, folder: str | Path) -> None:
         """Write the files that it was read from, for `load_tokenizer` and `transformers.AutoTokenizer`.
 

@@ -9,6 +9,7 @@ import torch
 
 from megapos.checkpoint import MANIFEST, Checkpoint, DamagedError, checkpoint_folders, newest_checkpoint
 from megapos.models.bert import BERT
+from megapos.models.extension import CHANGEABLE, extended
 from megapos.models.gpt import GPT
 from megapos.models.huggingface.files import CONFIG, INDEX, WEIGHTS
 from megapos.models.run_source import RunSource
@@ -78,10 +79,13 @@ def load_pretrained(
     Args:
         dropout: for further training. By default a run keeps its own, and a Hugging Face model has none.
         model_class: the class to build. A run that trained a class of the user's own needs it.
-        options: go to the model, such as `sequence_parallel` and `recompute`.
+        options: go to the model, such as `sequence_parallel` and `recompute`. Those that extend it, such as
+            a larger `vocab_size` or `context`, go to `megapos.models.extension.extended`.
     """
     source = source if isinstance(source, Source) else open_source(source)
-    shape = source.architecture if dropout is None else replace(source.architecture, dropout=dropout)
+    changes = {name: options.pop(name) for name in (*CHANGEABLE, "context") if name in options}
+    shape = extended(source.architecture, changes)
+    shape = shape if dropout is None else replace(shape, dropout=dropout)
     if model_class is not None:  # built for real, since its buffers may be in no checkpoint
         arguments = source.run_config.get("model", {}).get("args") or {}
         model = model_class(shape, group=group, **(arguments | options)).to(device, dtype)
@@ -94,5 +98,5 @@ def load_pretrained(
         with torch.device("meta"):
             model = (GPT if shape.kind == "gpt" else BERT)(shape, group=group, **options)
         model.to(dtype).to_empty(device=device)
-    load_full_state_dict(model, source.tensors())
+    load_full_state_dict(model, source.tensors_for(shape))
     return model.eval()

@@ -10,6 +10,7 @@ from typing import Any
 from megapos.data.tokenizer import ByteTokenizer, Tokenizer
 from megapos.hub import open_repository
 from megapos.layers.architecture import Architecture
+from megapos.models.extension import extended_tensors
 from megapos.models.huggingface.config import read_config
 from megapos.models.huggingface.files import CONFIG, weight_files
 from megapos.models.huggingface.origin import RECORD, Origin, read_stop_ids
@@ -60,6 +61,10 @@ class Source(ABC):
     def stop_ids(self) -> tuple[int, ...]:
         """The ids at which its generation config, or that of the model it was tuned from, ends a text."""
         return self.origin.stop_ids if self.origin else ()
+
+    def tensors_for(self, architecture: Architecture) -> Mapping[str, Any]:
+        """`tensors`, with rows for the tokens and the positions that `architecture` adds."""
+        return extended_tensors(self.tensors(), self.architecture, architecture)
 
     def store_origin(self, run_dir: str | Path) -> None:
         """Keep in `run_dir/origin` what the export of a run that starts from this model must carry.

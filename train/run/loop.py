@@ -121,7 +121,7 @@ def start_engine(config: Config, device: torch.device, checkpoint: Checkpoint | 
         return Engine(config, grid, device)
     from megapos.models.pretrained import open_source
 
-    return Engine(config, grid, device, open_source(config.model.init_from).tensors())
+    return Engine(config, grid, device, open_source(config.model.init_from).tensors_for(config.model))
 
 
 def _due(step: int, every: int) -> bool:

@@ -9,8 +9,9 @@ import torch
 
 from megapos.data.dataset import knows_tokenizer, tokenizer_for
 from megapos.data.tokenizer import load_tokenizer
-from megapos.layers.architecture import Architecture, divisors, require_divisor
+from megapos.layers.architecture import TRAINING_SETTINGS, Architecture, divisors, require_divisor
 from megapos.layers.named_draws import works_on_meta
+from megapos.models.extension import CHANGEABLE, extended
 from megapos.optim.decay import weight_decay_groups
 
 from ..engine.model import construct, layout_obstacle, model_class
@@ -21,8 +22,6 @@ from .planner import Planner
 CPU_MICRO_BATCH_TOKENS = 4096
 # Operations for each CPU core or GPU in a run above which compiling saves more time than it takes.
 COMPILE_FLOPS = {"cpu": 1.5e14, "cuda": 3e16}
-# These settings shape the training of a loaded model, not the model.
-USERS_TO_SET = {"context", "dropout", "attention_dropout", "init_std", "embedding_std", "zero_init"}
 
 
 def resolve(config: Config, stated: Collection[str] = (), launched: int = 0) -> Config:
@@ -79,18 +78,30 @@ def _adopt_source(config: Config, stated: Collection[str]) -> None:
     source = open_source(name)
     source.check_class(config.model._target_)
     source.check_healthy()
-    for key, default in asdict(Architecture()).items():
-        value, theirs = getattr(config.model, key), getattr(source.architecture, key)
-        chosen = value != default or (f"model.{key}" in stated and f"model.{key}" not in DERIVED)
-        if not chosen and (key == "context" or key not in USERS_TO_SET):
-            setattr(config.model, key, theirs)
-        elif key not in USERS_TO_SET and value != theirs:
-            raise ValueError(
-                f"model.{key}={value} contradicts model.init_from={name}, which has {theirs}; leave it unset"
-            )
+    chosen = {
+        key: getattr(config.model, key)
+        for key, default in asdict(Architecture()).items()
+        if getattr(config.model, key) != default
+        or (f"model.{key}" in stated and f"model.{key}" not in DERIVED)
+    }
     ours, theirs = config.data.tokenizer, source.tokenizer
-    if ours and theirs and load_tokenizer(ours).identity != load_tokenizer(theirs).identity:
-        raise ValueError(f"data.tokenizer={ours} is not that of model.init_from={name}; leave it unset")
+    if ours and theirs and (new := load_tokenizer(ours)).identity != (old := load_tokenizer(theirs)).identity:
+        if not new.extends(old):
+            raise ValueError(
+                f"data.tokenizer={ours} is not that of model.init_from={name}, with or without added tokens; "
+                "leave it unset"
+            )
+        chosen.setdefault("vocab_size", max(source.architecture.vocab_size, new.vocab_size))
+    changes = {key: value for key, value in chosen.items() if key in (*CHANGEABLE, "context")}
+    for key, value in asdict(extended(source.architecture, changes)).items():
+        if key in TRAINING_SETTINGS and key != "context":
+            continue
+        if key not in changes and chosen.get(key, value) != value:
+            raise ValueError(
+                f"model.{key}={chosen[key]} contradicts model.init_from={name}, which has {value}; "
+                "leave it unset"
+            )
+        setattr(config.model, key, value)
     config.data.tokenizer = ours or theirs
     if theirs is None and knows_tokenizer(config.data):  # a checkpoint may have been copied without it
         source.check_tokenizer(tokenizer_for(config.data))
