@@ -26,7 +26,7 @@ SMALLEST_BLOCK = 32
 def block_and_span(window: int, causal: bool) -> tuple[int, int]:
     """Smaller blocks waste less on their corners, and larger ones hold fewer gradients of each key."""
     reach = window - 1 if causal else 2 * (window - 1)
-    block = SMALLEST_BLOCK * max(1, round(reach / (3 * SMALLEST_BLOCK)))
+    block = SMALLEST_BLOCK * max(1, round(reach / (2 * SMALLEST_BLOCK)))
     return block, block + reach
 
 

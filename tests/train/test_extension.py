@@ -17,9 +17,12 @@ def test_a_run_extends_its_source_on_any_layout_and_exports_it(tmp_path, tiny):
     export(base.architecture, base.state_dict(), tmp_path / "base")
     edit_config(tmp_path / "base", my_note=1)
     byte_tokenizer(tmp_path / "base")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "base")
+    tokenizer.add_tokens(["ab", "<tool>"])
+    tokenizer.save_pretrained(tmp_path / "more")
     settings = [word for word in tiny if not word.startswith("model.")]
     settings += [f"model.init_from={tmp_path / 'base'}", "model.context=48", "model.rotary_scaling=yarn"]
-    settings += [f"data.tokenizer={byte_tokenizer(tmp_path / 'more', ['ab', '<tool>'])}", "train.steps=2"]
+    settings += [f"data.tokenizer={tmp_path / 'more'}", "train.steps=2"]
     settings += ["data.isolate_documents=true"]
 
     one = train(tmp_path / "one", settings)
