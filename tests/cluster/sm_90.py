@@ -86,6 +86,7 @@ def compile_two_steps(overrides, ranks):
         ("model=gpt2 model.dropout=0.1", 4, "tensor=2 data=2 sequence=true zero=1"),
         ("model=gpt_modern data.isolate_documents=true", 2, "tensor=1 data=2 zero=3 recompute=true"),
         ("model=bert_base", 2, "tensor=2 data=1 sequence=false precision=fp16"),
+        ("model=gpt_modern model.window=256 model.window_pattern=GL", 1, "tensor=1 data=1"),
     ],
 )
 def test_blocks_and_head_build_for_sm_90(fake_gpus, tmp_path, model, ranks, settings):  # noqa: F811
@@ -96,7 +97,7 @@ def test_blocks_and_head_build_for_sm_90(fake_gpus, tmp_path, model, ranks, sett
     assert (breaks, later_graphs) == ([], 0)
     assert all(kernel.machine_code_bytes and ".target sm_90" in kernel.ptx for kernel in kernels)
     assert max(kernel.shared_memory for kernel in kernels) <= H100_SHARED_MEMORY
-    if "isolate_documents" in model or "bert" in model:
+    if "isolate_documents" in model or "bert" in model or "window" in model:
         assert any("flex_attention_backward" in kernel.name for kernel in kernels)
 
     # The head reads its logits in vectors of 8 or 16 bytes, and not one 16-bit number at a time.
