@@ -13,6 +13,7 @@ from megapos.checkpoint import MANIFEST, Checkpoint, DamagedError, checkpoint_fo
 from megapos.layers.named_draws import fill_blank, named_draws, works_on_meta
 from megapos.layers.parts import Parts
 from megapos.models import own_format
+from megapos.models.extension import CHANGEABLE, extended
 from megapos.models.huggingface.files import CONFIG, INDEX, WEIGHTS
 from megapos.models.kinds import stock_class
 from megapos.models.run_source import RunSource
@@ -89,10 +90,13 @@ def load_pretrained(
         dropout: for further training. By default a run keeps its own, and a Hugging Face model has none.
         model_class, parts: the user's classes, which a run needs if it had `model._target_` or
             `model.parts`, as in `parts={"mlp": Experts}`. They get the arguments that the run recorded.
-        options: go to the model, such as `sequence_parallel` and `recompute`.
+        options: go to the model, such as `sequence_parallel` and `recompute`. Those that extend it, such as
+            a larger `vocab_size` or `context`, go to `megapos.models.extension.extended`.
     """
     source = source if isinstance(source, Source) else open_source(source)
-    architecture = source.architecture if dropout is None else replace(source.architecture, dropout=dropout)
+    changes = {name: options.pop(name) for name in (*CHANGEABLE, "context") if name in options}
+    architecture = extended(source.architecture, changes)
+    architecture = architecture if dropout is None else replace(architecture, dropout=dropout)
     recorded, parts = source.own_classes, parts or {}
     _require_classes(source, model_class, parts)
     chosen = model_class or stock_class(architecture)
@@ -106,7 +110,7 @@ def load_pretrained(
     with named_draws(source.seed), torch.device("meta" if works_on_meta(chosen) else "cpu"):
         model = build(architecture, group=group, **options)
     fill_blank(model.to(dtype), "", torch.device(device), seed=None)
-    load_full_state_dict(model, source.tensors())
+    load_full_state_dict(model, source.tensors_for(architecture))
     if not hasattr(model, "architecture"):
         vars(model)["architecture"] = architecture
     return model.eval()

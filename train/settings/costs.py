@@ -5,20 +5,30 @@ from megapos.layers.architecture import Architecture
 from .config import Config
 
 FLOPS_A_WEIGHT = 6  # for a token: a product and a sum, once in the forward pass and twice in the backward
+LAYERS_AVERAGED = 1024  # so that an absurd `model.layers` is refused quickly
 
 
 def block_weights(architecture: Architecture) -> int:
     """The elements of one block's matrices."""
     attention_width = 2 * (architecture.heads + architecture.kv_heads) * architecture.head_dim
-    mlp_matrices = 3 if architecture.activation == "swiglu" else 2
+    mlp_matrices = 3 if architecture.is_gated else 2
     return architecture.hidden * (attention_width + mlp_matrices * architecture.mlp_hidden)
 
 
+def keys_seen(architecture: Architecture, layer: int) -> float:
+    """How many keys a token of a full sample attends to in that layer, on average."""
+    context = architecture.context
+    window = min(architecture.window_of(layer) or context, context)
+    on_one_side = window - window**2 / (2 * context)  # tokens near the sample's end have fewer
+    return on_one_side if architecture.is_causal else 2 * on_one_side
+
+
 def block_flops(architecture: Architecture) -> int:
-    """Forward and backward operations of one block for one token. Causal attention counts half."""
-    attended = architecture.context // 2 if architecture.is_causal else architecture.context
-    keys_and_values = 2 * attended * architecture.heads * architecture.head_dim
-    return FLOPS_A_WEIGHT * (block_weights(architecture) + keys_and_values)
+    """Forward and backward operations for one token, in the average block."""
+    layers = range(min(architecture.layers, LAYERS_AVERAGED))
+    keys = sum(keys_seen(architecture, layer) for layer in layers) / len(layers)
+    keys_and_values = 2 * keys * architecture.heads * architecture.head_dim
+    return round(FLOPS_A_WEIGHT * (block_weights(architecture) + keys_and_values))
 
 
 def predicted_share(config: Config) -> float:
