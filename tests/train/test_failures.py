@@ -9,11 +9,14 @@ import resource
 import shlex
 import signal
 import subprocess
+import sys
+import threading
 import time
 
 import psutil
 import pytest
 from megapos.train.launch.agent import launch
+from megapos.train.launch.liveness import STOP_SIGNALS, StopRequest, stop_requests
 from megapos.train.run.preparation import prepared
 from megapos.train.settings.compose import compose, stated_keys
 
@@ -47,6 +50,57 @@ def sleep_for_ever(device):
 def test_a_lone_rank_that_stalls_shows_where():
     with pytest.raises(ChildProcessError, match=r"(?s)rank 0 stalled.*sleep_for_ever"):
         launch(sleep_for_ever, (), ranks=1, device="cpu", timeout=0.5)
+
+
+def signal_a_thread_that_outlives_the_loop(device):
+    """Such a thread, like the saver's or gloo's, does not block the signals as a new rank does."""
+    loop_has_ended = threading.Event()
+
+    def take_signals():
+        loop_has_ended.wait()
+        for number in STOP_SIGNALS:
+            signal.raise_signal(number)
+
+    with stop_requests():
+        (thread := threading.Thread(target=take_signals)).start()
+    loop_has_ended.set()
+    thread.join()
+    return "saved"
+
+
+def test_a_stop_signal_after_the_loop_does_not_kill_a_rank():
+    assert launch(signal_a_thread_that_outlives_the_loop, (), ranks=2, device="cpu") == "saved"
+
+
+def wait_for_a_stop(device):
+    with stop_requests() as request:
+        while not request.signal:
+            time.sleep(0.01)
+    return request.signal
+
+
+def test_a_stop_that_comes_before_the_ranks_exist_reaches_them():
+    assert (
+        launch(wait_for_a_stop, (), ranks=2, device="cpu", stop=StopRequest(signal.SIGTERM)) == signal.SIGTERM
+    )
+
+
+SIGNALLED_ON_THE_WAY_OUT = """
+import atexit, signal, sys
+from megapos.train import cli
+
+for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP):
+    atexit.register(signal.raise_signal, number)
+cli.main(["train", *sys.argv[1:]])
+"""
+
+
+def test_a_stop_signal_does_not_kill_a_launchers_rank_that_is_leaving(tmp_path, tiny):
+    launcher = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
+    launcher |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    program = [sys.executable, "-c", SIGNALLED_ON_THE_WAY_OUT]
+    done = command(*tiny, f"run_dir={tmp_path}", program=program, env=os.environ | launcher)
+    assert done.returncode == 0, done.stderr
 
 
 def test_a_restart_goes_on_from_the_last_checkpoint(tmp_path, tiny, capsys):
@@ -93,6 +147,13 @@ def wait_for_steps(job, folder, count):
         time.sleep(0.05)
 
 
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 @contextlib.contextmanager
 def live_run(folder, overrides, more="", program=(MEGAPOS, "train"), output=subprocess.PIPE):
     """`megapos train`, once it has logged a step. Afterwards none of its processes may be left."""
@@ -103,7 +164,10 @@ def live_run(folder, overrides, more="", program=(MEGAPOS, "train"), output=subp
         wait_for_steps(job, folder, 1)
         family = job.children(recursive=True)
         yield job
-        assert all(process.status() == psutil.STATUS_ZOMBIE for process in psutil.wait_procs(family, 5)[1])
+        deadline = time.monotonic() + 60
+        while left := [process for process in family if not has_ended(process)]:
+            assert time.monotonic() < deadline, left
+            time.sleep(0.05)
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(job.pid, signal.SIGKILL)

@@ -14,6 +14,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
@@ -33,7 +34,7 @@ from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCP
 
 from . import forks, rank
 from .console import expendable_console
-from .liveness import Stall, StopRequest, watch_progress
+from .liveness import Stall, StopRequest, stop_requests, watch_progress
 from .network import ON_LOOPBACK
 
 SETTLING_SECONDS = 2.0  # within which the ranks notice the same stall
@@ -62,25 +63,32 @@ def _run_rank(job: _Job, environment: dict[str, str], store_path: str, parent: C
         """The rank stays until it is killed, or the others would report a lost peer instead."""
         parent.send(_Report(time.time(), error=stall))
 
-    def die_with_parent() -> None:
-        wait([parent])  # it sends nothing, so this returns when its end closes
+    def obey_parent(stop: StopRequest) -> None:
+        """All that it ever sends is the number of a stop signal. When it dies, so does the rank."""
+        with suppress(EOFError, OSError):
+            while True:
+                stop.signal = parent.recv()
         os._exit(1)
 
     multiprocessing.set_start_method("fork", force=True)  # or libraries' locks get names, and leak on exit
     os.environ.clear()
     os.environ.update(environment)
-    threading.Thread(target=die_with_parent, daemon=True).start()
-    watch_progress(job.timeout, report_stall)
-    try:
-        store = dist.FileStore(store_path, job.ranks)
-        device = rank.join(job.device, job.timeout, store, shared_memory=job.shared_memory)
-        result = job.function(device, *job.arguments)
-        dist.all_gather_object([None] * job.ranks, None)  # nobody hangs up on a rank that is still talking
-        parent.send(_Report(time.time(), result))
-    except BaseException as error:
-        parent.send(_Report(time.time(), error=rank.describe_failure(error)))
-        rank.leave(1)
-    rank.leave(0)
+    # The rank leaves from inside this block, so no stop signal can kill it. A second Ctrl-C is the parent's.
+    with stop_requests(at_once=lambda: None) as stop:
+        threading.Thread(target=obey_parent, args=(stop,), daemon=True).start()
+        watch_progress(job.timeout, report_stall)
+        try:
+            store = dist.FileStore(store_path, job.ranks)
+            device = rank.join(job.device, job.timeout, store, shared_memory=job.shared_memory)
+            result = job.function(device, *job.arguments)
+            dist.all_gather_object(
+                [None] * job.ranks, None
+            )  # nobody hangs up on a rank that is still talking
+            parent.send(_Report(time.time(), result))
+        except BaseException as error:
+            parent.send(_Report(time.time(), error=rank.describe_failure(error)))
+            rank.leave(1)
+        rank.leave(0)
 
 
 class _Alone(StaticTCPRendezvous):
@@ -119,15 +127,16 @@ class _Agent(SimpleElasticAgent):
             theirs.close()
             self.processes.append(process)
             self.connections.append(ours)
+        self.untold = list(self.connections)
         return {index: process.pid for index, process in enumerate(self.processes)}
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
         self._listen(0.1)
         if self.stop.signal:
             self._remaining_restarts = 0
-            for process in self.processes:
-                if process.is_alive() and process.pid is not None:
-                    os.kill(process.pid, signal.SIGUSR1)
+            while self.untold:
+                with suppress(OSError):  # it has ended already
+                    self.untold.pop().send(self.stop.signal)
         if any(report is None or report.error for report in self.reports.values()):
             self.failure = self._first_failure()
             return RunResult(WorkerState.FAILED)
@@ -146,7 +155,7 @@ class _Agent(SimpleElasticAgent):
                     self.reports[index] = self.connections[index].recv()
                 elif not alive:
                     self.reports[index] = None
-            except EOFError:
+            except (EOFError, ConnectionResetError):
                 self.reports[index] = None
 
     def _first_failure(self) -> str:
@@ -215,7 +224,7 @@ def launch(
     """Call `function(device, *arguments)` on each of `ranks` joined ranks, and return rank 0's result.
 
     A failure raises `ChildProcessError`, after `restarts` new tries. A signal noted in `stop` is passed on
-    to the ranks as SIGUSR1. No rank outlives this call or this process. With `shared_memory=False`, CPU
+    to the ranks. No rank outlives this call or this process. With `shared_memory=False`, CPU
     ranks use gloo alone.
     """
     logging.getLogger("torch.distributed.elastic").setLevel(logging.ERROR)

@@ -1,6 +1,5 @@
 """How a rank learns that it should stop, and notices that it has stalled."""
 
-import os
 import signal
 import sys
 import threading
@@ -8,6 +7,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -30,27 +30,50 @@ class StopRequest:
     interrupts: int = 0
 
 
+_current_request: ContextVar[StopRequest | None] = ContextVar("stop_request", default=None)
+
+
+def interrupt() -> None:
+    raise KeyboardInterrupt
+
+
 @contextmanager
-def stop_requests(at_once: Callable[[], None] = lambda: os._exit(130)) -> Iterator[StopRequest]:
-    """Note stop signals instead of dying of them. A second Ctrl-C calls `at_once`."""
+def stop_requests(at_once: Callable[[], None] = interrupt, until_exit: bool = False) -> Iterator[StopRequest]:
+    """Note stop signals instead of dying of them.
+
+    A block inside another gets the outer one's request and changes nothing. Python gives signals to the main
+    thread alone, so in any other thread none is noted.
+
+    Args:
+        at_once: what a second Ctrl-C does.
+        until_exit: the process ends after this block, and ignores the signals from then on. Blocking them
+            would not do: a mask holds for one thread, and any other thread would still die of them.
+    """
+    request = _current_request.get()
+    if request is not None or threading.current_thread() is not threading.main_thread():
+        yield request or StopRequest()
+        return
     request = StopRequest()
 
     def note(number: int, frame: object) -> None:
         request.signal = request.signal or number
-        request.interrupts += number == signal.SIGINT
-        if request.interrupts > 1:
-            at_once()
+        if number == signal.SIGINT:
+            request.interrupts += 1
+            if request.interrupts > 1:
+                at_once()
 
     under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     heeded = [number for number in STOP_SIGNALS if not (number == signal.SIGHUP and under_nohup)]
     earlier = {number: signal.signal(number, note) for number in heeded}
     mask = signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)  # ranks start with them blocked
+    token = _current_request.set(request)
     try:
         yield request
     finally:
+        _current_request.reset(token)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         for number, handler in earlier.items():
-            signal.signal(number, handler)
+            signal.signal(number, signal.SIG_IGN if until_exit else handler)
 
 
 def note_progress() -> None:

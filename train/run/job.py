@@ -33,8 +33,8 @@ def run_job(command: Config, stated: Collection[str] = ()) -> float | None:
         options: dict[str, Any] = {"device": config.train.device, **vars(config.launch)}
         with stop_requests(at_once=lambda: sys.exit(130)) as stop:
             outcome = launch(_train, (job,), ranks=config.parallel.ranks, stop=stop, **options)
-        outcome = replace(outcome, stop_signal=stop.signal or outcome.stop_signal)
-        conclude(job, outcome)
+            outcome = replace(outcome, stop_signal=stop.signal or outcome.stop_signal)
+            conclude(job, outcome)
     return _result(outcome)
 
 
@@ -60,6 +60,7 @@ def join_job(command: Config, stated: Collection[str] = ()) -> float | None:
                 dist.broadcast_object_list(shared, device=torch.device("cpu"))
         if (job := shared[0]) is None:
             sys.exit(1)  # rank 0 says why
+        stack.enter_context(stop_requests(at_once=lambda: os._exit(130), until_exit=True))
         if job.finished:
             outcome = already_done(job.config, job.finished, quiet=index > 0)
         else:
