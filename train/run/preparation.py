@@ -97,6 +97,20 @@ def prepared(command: Config, stated: Collection[str] = (), launched: int = 0) -
         yield job
 
 
+def preview(command: Config, stated: Collection[str] = ()) -> Config:
+    """The config that `prepared` would give. This opens no data, and neither holds nor changes the folder."""
+    run = RunFolder(Path(command.run_dir or new_name()).expanduser())
+    if not run.holds_run():
+        run.check_free()
+    request, checkpoint = _request_and_checkpoint(command, stated, run)
+    request.config.check()
+    if checkpoint is None:
+        resolve_model(request.config, request.stated)
+    else:
+        refuse_differences(model_differences(checkpoint, request.config), run)
+    return _fit_to_machine(request, command, launched=0)[0]
+
+
 def _request_and_checkpoint(
     command: Config, stated: Collection[str], run: RunFolder
 ) -> tuple[Request, Checkpoint | None]:
