@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import sys
 import time
 from contextlib import ExitStack
 from dataclasses import asdict
@@ -19,6 +20,7 @@ from ..settings.costs import token_flops
 from ..storage.run_folder import RunFolder
 from .preparation import Job
 
+BAR_INTERVAL = 0.5  # seconds between drawings of the bar
 PIPE_INTERVAL = 2.0  # seconds between progress lines when the output is not a terminal
 LONGEST_FORECAST = 1e13  # seconds; a `timedelta` holds little more
 
@@ -78,9 +80,11 @@ class Report:
                 project=log.wandb, dir=self.run.path, config=asdict(self.config), **options
             )
             self._open.callback(self._wandb.finish)
-        self._console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+        # A notebook claims to be a terminal through FORCE_COLOR, but cannot redraw a bar.
+        stream: dict[str, Any] = {"force_terminal": sys.stdout.isatty(), "force_jupyter": False}
+        self._console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True, **stream)
         columns = BarColumn(20), MofNCompleteColumn(), TextColumn("{task.description}")
-        self._bar = Progress(*columns, console=self._console, refresh_per_second=2)
+        self._bar = Progress(*columns, console=self._console, auto_refresh=False)
         self._task = self._bar.add_task("starting", total=self.config.last_step, completed=self.start)
         if self._console.is_terminal:
             self._open.enter_context(self._bar)
@@ -102,6 +106,10 @@ class Report:
     def advance(self, step: int) -> None:
         if self.active:
             self._bar.update(self._task, completed=step)
+            # Drawn from here, not by a thread of its own, the bar leaves a debugger's prompt alone.
+            if self._console.is_terminal and time.monotonic() > self._printed + BAR_INTERVAL:
+                self._printed = time.monotonic()
+                self._bar.refresh()
 
     def training(self, step: int, values: dict[str, float]) -> None:
         """Record a line. The arithmetic rate and the memory are added here."""
