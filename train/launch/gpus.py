@@ -9,12 +9,17 @@ from collections.abc import Sequence
 
 import torch
 
+from ..settings.hardware import counted
 from .rendezvous import Member
+
+
+def own_index() -> int:
+    return int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count()
 
 
 def take() -> torch.device:
     """Make one of the visible GPUs this rank's, for torch and for DeepSpeed."""
-    index = int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count()
+    index = own_index()
     # DeepSpeed takes LOCAL_RANK for the GPU's index, and requires that Open MPI's variable agrees.
     for name in ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK"):
         if name in os.environ:
@@ -45,7 +50,7 @@ def check_one_each(members: Sequence[Member]) -> None:
             found = len(set(neighbours))
             raise ValueError(
                 f"ranks {owners[member.gpu]} and {rank} would share a GPU: {member.host} has "
-                f"{len(neighbours)} rank{'s' * (len(neighbours) > 1)} on {found} GPU{'s' * (found > 1)}; "
+                f"{counted(len(neighbours), 'rank')} on {counted(found, 'GPU')}; "
                 "start one rank for each GPU, or set train.device=cpu"
             )
         owners[member.gpu] = rank

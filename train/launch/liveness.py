@@ -3,7 +3,6 @@
 import signal
 import sys
 import threading
-import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -94,21 +93,30 @@ class Stall:
         return f"{cause}, with no progress in launch.timeout={self.seconds:g} s\n{self.stack}"
 
 
-def watch_progress(timeout: float, fail: Callable[[Stall], None]) -> None:
-    """Call `fail` from another thread once progress has stopped for `timeout` seconds.
+@contextmanager
+def watch_progress(timeout: float, fail: Callable[[Stall], None]) -> Iterator[None]:
+    """Call `fail` from another thread if, inside this block, progress stops for `timeout` seconds.
 
     It counts its own ticks instead of reading a clock, so the time for which a job is suspended never counts.
     """
+    watched, has_ended = threading.get_ident(), threading.Event()
 
     def watch() -> None:
         seen, idle = _progress, -START_UP_SECONDS
         while idle < timeout:
-            time.sleep(TICK_SECONDS)
+            if has_ended.wait(TICK_SECONDS):
+                return
             seen, idle = _progress, idle + TICK_SECONDS if _progress == seen else 0.0
-        stack = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])
+        stack = traceback.extract_stack(sys._current_frames()[watched])
         fail(Stall(timeout, _is_waiting(stack[-1]), "".join(stack.format())))
 
-    threading.Thread(target=watch, daemon=True).start()
+    watcher = threading.Thread(target=watch, name="watch_progress", daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        has_ended.set()
+        watcher.join()
 
 
 def _is_waiting(frame: traceback.FrameSummary) -> bool:

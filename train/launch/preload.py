@@ -6,7 +6,7 @@ import os
 
 os.environ["DS_ACCELERATOR"] = "cpu"
 gc.disable()  # imports make much that lasts and little garbage
-for name in ("..run.loop", ".agent", "torch._dynamo"):
+for name in ("..run.loop", "..run.job", "torch._dynamo"):
     importlib.import_module(name, __package__)
 gc.freeze()
 gc.enable()

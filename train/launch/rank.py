@@ -6,6 +6,7 @@ import threading
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NoReturn
 
 import torch
 import torch.distributed as dist
@@ -14,6 +15,20 @@ from ..settings import hardware
 from . import gpus, network, rendezvous
 from .liveness import NEVER
 from .shared_memory import register as register_shared_memory
+
+# Rank 0 may serve the store. It stays open, or a rank that is quick to begin the program's next job could
+# reach it just as it closes.
+_stores: list[dist.Store] = []
+
+
+def local_variables(index: int, ranks: int, device_type: str) -> dict[str, str]:
+    """The environment of one of `ranks` ranks that are all on this machine."""
+    place = {"RANK": index, "LOCAL_RANK": index, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
+    return (
+        {name: str(value) for name, value in place.items()}
+        | network.ON_LOOPBACK
+        | {"DS_ACCELERATOR": device_type}
+    )
 
 
 def join(
@@ -25,12 +40,7 @@ def join(
     do CPU ranks use `shared_memory`. Without a store, joining ends within `timeout` seconds or fails.
     The collectives have no time limit; that is left to `watch_progress`.
     """
-    device = gpus.take() if device_type == "cuda" else torch.device("cpu")
-    os.environ["DS_ACCELERATOR"] = device_type
-    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE", "1"))
-    torch.set_num_threads(
-        int(os.environ.get("OMP_NUM_THREADS") or max(1, hardware.core_count() // local_ranks))
-    )
+    device = take_device(device_type)
     backend = "cpu:gloo,cuda:nccl" if device_type == "cuda" else "gloo"
     if store is None:
         _join_over_network(device, backend, timeout)
@@ -38,6 +48,17 @@ def join(
         _connect(register_shared_memory(), store)
     else:
         _connect(backend, store)
+    return device
+
+
+def take_device(device_type: str) -> torch.device:
+    """This rank's GPU, or the CPU. It also takes its share of the cores."""
+    device = gpus.take() if device_type == "cuda" else torch.device("cpu")
+    os.environ["DS_ACCELERATOR"] = device_type
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE", "1"))
+    torch.set_num_threads(
+        int(os.environ.get("OMP_NUM_THREADS") or max(1, hardware.core_count() // local_ranks))
+    )
     return device
 
 
@@ -58,6 +79,7 @@ def _join_over_network(device: torch.device, backend: str, timeout: float) -> No
     # The extra seconds let the meeting, which knows who is missing, speak first.
     with time_limit(timeout + 2, f"{stuck}; {advice}"):
         store, members = rendezvous.meet(master, rank, size, gpus.identity(device), timeout)
+        _stores[:] = [store]
         gpus.check_one_each(members)
         if not os.environ.get("GLOO_SOCKET_IFNAME"):
             settings = network.interface_settings([member.address for member in members], rank)
@@ -93,7 +115,7 @@ def describe_failure(error: BaseException) -> str:
     return f"{headline}\n{''.join(traceback.format_exception(error))}"
 
 
-def leave(code: int) -> None:
+def leave(code: int) -> NoReturn:
     """Exit without waiting for threads or collectives, which may never end once another rank has failed."""
     sys.stdout.flush()
     sys.stderr.flush()

@@ -32,6 +32,11 @@ CGROUP_LIMITS = {
 }
 
 
+def counted(number: int, noun: str) -> str:
+    """As in `1 GPU` and `2 GPUs`."""
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
 def choose_device(requested: str, ranks: int) -> str:
     """`cpu` or `cuda`, for this many ranks on this machine."""
     gpus = torch.cuda.device_count()
@@ -39,7 +44,7 @@ def choose_device(requested: str, ranks: int) -> str:
         return "cpu"
     if ranks > gpus:
         raise ValueError(
-            f"this layout needs {ranks} GPU{'s' * (ranks > 1)} and the machine has {gpus}; "
+            f"this layout needs {counted(ranks, 'GPU')} and the machine has {gpus}; "
             "lower parallel.tensor, parallel.data or parallel.pipeline, or set train.device=cpu"
         )
     return "cuda"
