@@ -6,7 +6,7 @@ import sys
 import time
 from pathlib import Path
 
-from megapos.train.launch.forks import tuned_allocator
+from megapos.train.launch.allocator import tuned_allocator
 from megapos.train.settings.compose import quoted
 
 from .harness import Result, Setup, compare, train

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from megapos.train import cli
-from megapos.train.launch.forks import tuned_allocator
+from megapos.train.launch.allocator import tuned_allocator
 from megapos.train.run.opening import open_data
 from megapos.train.run.resolve import resolve
 from megapos.train.settings import costs, hardware
