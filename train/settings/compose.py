@@ -8,25 +8,20 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import hydra
 import yaml
-from hydra import version
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.config_search_path_impl import ConfigSearchPathImpl
-from hydra._internal.defaults_list import create_defaults_list
-from hydra._internal.utils import create_config_search_path
 from hydra.conf import HydraConf
-from hydra.core.config_search_path import ConfigSearchPath, SearchPathQuery
 from hydra.errors import HydraException, OverrideParseException
 from hydra.types import RunMode
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from . import config_files
-from .config import SCHEMA_NAME, SECTIONS, Config, flatten, nearest_key
+from .config import SCHEMA_NAME, SECTIONS, Config, flatten
+from .hydra_session import hydra_session
+from .suggestions import advice_for_key
 
 CONFIG_PACKAGE, CONFIG_NAME = "megapos.configs", "megapos"
-
-config_files.install()
+OUR_CONFIGS = f"pkg://{CONFIG_PACKAGE}"
 
 
 @contextmanager
@@ -57,8 +52,7 @@ def _explain(error: BaseException) -> str:
             return f"{key}: {reason}" if key else reason
         if ".args." in key:
             return f"{key} is a new key; add it as +{key}=VALUE"
-        guess = f"did you mean {nearest}?" if (nearest := nearest_key(key)) else "see `megapos train --help`"
-        return f"there is no setting {key}; {guess}"
+        return f"there is no setting {key}; {advice_for_key(key)}"
     text = text.partition("Config search path:")[0].strip()
     return re.sub(r"\s*\n\s*", " ", re.sub(r"(?<!:)\n\t", ", ", text))
 
@@ -67,12 +61,18 @@ def compose(
     overrides: Sequence[str], config_dir: str | None = None, config_name: str = CONFIG_NAME
 ) -> Config:
     """The config that `megapos train` would compose, before the machine and the data fill anything in."""
-    loader = ConfigLoaderImpl(_search_path(config_dir))
+    return checked(compose_unchecked(overrides, config_dir, config_name))
+
+
+def compose_unchecked(overrides: Sequence[str], config_dir: str | None, config_name: str) -> DictConfig:
+    with brief_errors(), hydra_session(_locations(config_dir)):
+        return hydra.compose(config_name, list(overrides))
+
+
+def checked(settings: DictConfig) -> Config:
+    """What Hydra has composed, with its keys, types and values checked."""
     with brief_errors():
-        settings = loader.load_configuration(config_name, list(overrides), RunMode.RUN)
-        config = Config.parse(
-            OmegaConf.masked_copy(settings, [str(key) for key in settings if key != "hydra"])
-        )
+        config = Config.parse(settings)
     config.check()
     return config
 
@@ -84,46 +84,47 @@ def stated_keys(
 
     A group whose option they chose, as in `model=gpt2`, is among the keys too.
     """
-    return _stated_keys(_search_path(config_dir), config_name, overrides)
+    locations = _locations(config_dir)
+    if config_dir is None and not any("hydra.searchpath" in override for override in overrides):
+        return _stated_keys(locations, config_name, overrides)
+    # `hydra.searchpath` may add places, which are known only after composing.
+    with brief_errors(), hydra_session(locations):
+        return stated_in_job(hydra.compose(config_name, list(overrides), return_hydra_config=True).hydra)
 
 
 def stated_in_job(job: HydraConf) -> set[str]:
-    """The same for a job that Hydra has started."""
-    search_path = ConfigSearchPathImpl()
-    for source in job.runtime.config_sources:
-        search_path.append(source.provider, f"{source.schema}://{source.path}")
-    return _stated_keys(search_path, job.job.config_name, [*job.overrides.hydra, *job.overrides.task])
+    """The same for a job that Hydra has composed."""
+    sources = [source for source in job.runtime.config_sources if source.provider not in ("hydra", "schema")]
+    locations = [f"{source.schema}://{source.path}" for source in sources]
+    return _stated_keys(locations, job.job.config_name, [*job.overrides.hydra, *job.overrides.task])
 
 
-def _search_path(config_dir: str | None) -> ConfigSearchPath:
-    if config_dir is not None and not Path(config_dir).is_dir():
+def _locations(config_dir: str | None) -> list[str]:
+    """Where configs are looked for, in the order that Hydra's `--config-dir` gives."""
+    if config_dir is None:
+        return [OUR_CONFIGS]
+    if not Path(config_dir).is_dir():
         raise ValueError(f"--config-dir {config_dir} is not a folder")
-    version.setbase("1.3")
-    search_path = create_config_search_path(f"pkg://{CONFIG_PACKAGE}")
-    if config_dir is not None:  # where Hydra's own flag puts it; its compose API has no such option
-        search_path.prepend(
-            "command-line", f"file://{Path(config_dir).absolute()}", SearchPathQuery("schema")
-        )
-    return search_path
+    return [OUR_CONFIGS, f"file://{Path(config_dir).absolute()}"]
 
 
-def _stated_keys(
-    search_path: ConfigSearchPath, config_name: str | None, overrides: Sequence[str]
-) -> set[str]:
+def _stated_keys(locations: Sequence[str], config_name: str | None, overrides: Sequence[str]) -> set[str]:
     """Hydra keeps no record of where a value came from, so this goes through the files that it merges."""
-    loader, written = ConfigLoaderImpl(search_path), set[str]()
-    with brief_errors():
-        parsed, files = loader._parse_overrides_and_create_caching_repo(config_name, list(overrides))
-        merged = create_defaults_list(files, config_name, parsed, prepend_hydra=True, skip_missing=False)
+    written = set[str]()
+    with brief_errors(), hydra_session(locations) as loader:
+        merged = loader.compute_defaults_list(config_name, list(overrides), RunMode.RUN)
         for entry in merged.defaults:
-            file = loader._load_single_config(entry, files)
-            group = str(entry.config_path).rpartition("/")[0]
+            path = str(entry.config_path)
+            if path == SCHEMA_NAME or path.startswith("hydra/"):
+                continue
+            source = next(one for one in loader.get_sources() if one.available() and one.is_config(path))
+            file, group = source.load_config(path), path.rpartition("/")[0]
             is_chosen = group in merged.overrides.override_choices
-            is_default = CONFIG_NAME in (entry.config_path, entry.parent) and not is_chosen
-            if entry.config_path == SCHEMA_NAME or (is_default and file.path == f"pkg://{CONFIG_PACKAGE}"):
+            is_default = CONFIG_NAME in (path, entry.parent) and not is_chosen
+            if is_default and file.path == OUR_CONFIGS:
                 continue
             content: Any = OmegaConf.to_container(file.config)
-            written |= {group, *flatten(content)}
+            written |= {group, *flatten({entry.package: content} if entry.package else content)}
     for override in merged.config_overrides:
         written |= flatten({override.key_or_group: override.value()}).keys()
     written = {".".join(key.split(".")[:2]) for key in written}  # `model.args.window` states `model.args`

@@ -1,7 +1,6 @@
 """The typed schema behind the Hydra tree. It imports no torch, so that `--help` answers at once."""
 
 import copy
-import difflib
 import math
 import pkgutil
 import sys
@@ -291,10 +290,6 @@ def load_target(name: str) -> Any:
     if "" not in sys.path:
         sys.path.append("")
     return pkgutil.resolve_name(name)
-
-
-def nearest_key(key: str) -> str | None:
-    return next(iter(difflib.get_close_matches(key, flatten(asdict(Config())), n=1)), None)
 
 
 # Hydra gets the keys and their defaults, and `Config.parse` checks the types. The `data` group decides

@@ -1,11 +1,14 @@
 """Lets Hydra find a config file's `# @package` line below a `---`, a comment or a byte order mark."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import takewhile
 from pathlib import Path
 
 from hydra._internal.core_plugins import file_config_source
 from hydra._internal.sources_registry import SourcesRegistry
+from hydra.core.plugins import Plugins
 from hydra.plugins.config_source import ConfigResult
 
 PREAMBLE = re.compile(r"\s*(%.*|(---)?\s*(#.*)?)")  # a line that YAML allows before the content
@@ -27,5 +30,13 @@ class FileConfigSource(file_config_source.FileConfigSource):
         return result
 
 
-def install() -> None:
-    SourcesRegistry.instance().types["file"] = FileConfigSource
+@contextmanager
+def lenient_files() -> Iterator[None]:
+    """Inside this block Hydra reads files with that class. Its public API cannot replace its own."""
+    Plugins.instance()  # its first use registers Hydra's own class
+    types = SourcesRegistry.instance().types
+    earlier, types["file"] = types["file"], FileConfigSource
+    try:
+        yield
+    finally:
+        types["file"] = earlier
