@@ -30,5 +30,5 @@ hydra:
         checkpoint.every, .keep
         run_dir                     where the config, the metrics and the checkpoints go
 
-      `--cfg job` prints every key with its value. `--multirun optim.lr=1e-3,3e-3` runs a sweep.
-      `--hydra-help` lists Hydra's own flags.
+      `megapos config OVERRIDES` prints every key with the value that it would have.
+      `--multirun optim.lr=1e-3,3e-3` runs a sweep. `--hydra-help` lists Hydra's own flags.

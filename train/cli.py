@@ -4,9 +4,13 @@ import importlib
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
+
+from .launch.allocator import restart_tuned
 
 COMMANDS = {
     "train": "train a model; starts its own ranks",
+    "config": "print the settings that train would use on this machine",
     "verify": "show that a layout trains as one process does",
     "plan": "list the memory and traffic of each possible layout",
     "prepare": "tokenize a corpus",
@@ -20,7 +24,7 @@ USAGE = "\n".join(
     [
         "usage: megapos COMMAND [ARGUMENTS]\n",
         *(f"  {name:<10}{job}" for name, job in COMMANDS.items()),
-        "\n`megapos COMMAND --help` describes one.",
+        "\n`megapos COMMAND --help` describes one, and `megapos --version` prints the version.",
     ]
 )
 
@@ -29,10 +33,16 @@ USAGE = "\n".join(
 def errors_as_exit() -> Iterator[None]:
     try:
         yield
-    except (ValueError, OSError) as error:
+    except (ValueError, OSError, FloatingPointError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def is_the_program() -> bool:
+    """Whether this process was started as `megapos` or `python -m megapos.train`, and so ends with `main`."""
+    script = Path(getattr(sys.modules["__main__"], "__file__", None) or "")
+    return script.name == "megapos" or script == Path(__file__).with_name("__main__.py")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -40,7 +50,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     if command in ("-h", "--help"):
         print(USAGE)
         return
+    if command == "--version" or (command == "train" and "--version" in arguments):  # or Hydra gives its own
+        from importlib.metadata import version
+
+        print(f"megapos {version('megapos')}")
+        return
     if command not in COMMANDS:
         sys.exit(f"error: there is no command {command!r}\n{USAGE}")
+    if command == "train" and is_the_program():
+        restart_tuned()  # a layout of one rank trains in this very process
     with errors_as_exit():
         importlib.import_module(f".commands.{command}", __package__).main(arguments)

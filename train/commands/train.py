@@ -10,25 +10,27 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
-from ..cli import errors_as_exit
+from ..cli import errors_as_exit, is_the_program
 from ..launch import forks
 from ..launch.console import expendable_console
-from ..settings.compose import CONFIG_NAME, CONFIG_PACKAGE, brief_errors, quoted, stated_in_job
-from ..settings.config import Config
-from ..storage.run_folder import RunFolder, new_name
+from ..launch.outside import is_launched
+from ..run.command import is_surely_one_rank, read_command
+from ..settings.compose import CONFIG_NAME, OUR_CONFIGS, brief_errors, quoted, stated_in_job
+from ..settings.config_files import lenient_files
+from ..settings.suggestions import unknown_flag
+from ..storage.run_folder import new_name
 
 # The run folder is ours to make, and Hydra adds nothing to it or to the terminal. They are overrides, so
 # that they hold for a user's own primary config too.
 HYDRA_OVERRIDES = ["hydra.run.dir=.", "hydra.output_subdir=null"]
 HYDRA_OVERRIDES += ["hydra/job_logging=none", "hydra/hydra_logging=none"]
 PATH_FLAGS = ("--config-dir", "-cd", "--config-path", "-cp")
-
-
-def _is_launched() -> bool:
-    """By torchrun, deepspeed or a script that sets their variables."""
-    return all(name in os.environ for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR"))
+HYDRA_FLAGS = (
+    "--help --hydra-help --version --cfg --resolve --package --run --multirun --shell-completion "
+    "--config-path --config-name --config-dir --experimental-rerun --info"
+).split()
 
 
 def job(settings: DictConfig, swept: list[str]) -> float | None:
@@ -45,34 +47,30 @@ def job(settings: DictConfig, swept: list[str]) -> float | None:
 
 
 def _job(settings: DictConfig, context: HydraConf, swept: list[str]) -> float | None:
-    stated = stated_in_job(context)
-    with brief_errors():
-        if _leaves_corpus_to_folder(settings):
-            settings.data.train = None
-        config = Config.parse(settings)
-    config.check()
-    if not _is_launched():
+    stated, config = stated_in_job(context), read_command(settings)
+    is_sweep = context.mode == RunMode.MULTIRUN
+    if not is_launched() and (is_sweep or not is_surely_one_rank(config)):
         forks.warm_up()
-    from ..run.job import join_job, run_job
+    from ..run.job import run_job
+    from ..run.joining import join_job
     from ..storage.sweep import job_folder
 
-    if context.mode == RunMode.MULTIRUN:
+    if is_sweep:
         numbered = Path(context.runtime.output_dir)
         config.run_dir = str(
             job_folder(numbered, config, stated, [*swept, *(context.sweeper.get("params") or {})])
         )
         elsewhere = "" if Path(config.run_dir) == numbered else f" (in folder {Path(config.run_dir).name})"
         print(f"\nJob {context.job.num}{elsewhere}: {' '.join(context.overrides.task)}", flush=True)
-    return (join_job if _is_launched() else run_job)(config, stated)
-
-
-def _leaves_corpus_to_folder(settings: DictConfig) -> bool:
-    """Some recipes demand a `data.train`. A run that is resumed has one already."""
-    if not (OmegaConf.is_dict(settings.get("data")) and OmegaConf.is_missing(settings.data, "train")):
-        return False
-    return (
-        bool(settings.get("run_dir")) and RunFolder(Path(str(settings.run_dir)).expanduser()).latest.exists()
-    )
+    if is_launched():
+        result = join_job(config, stated, owns_process=True)
+    elif is_sweep:  # each job has processes of its own, so that even a crash leaves the sweep to go on
+        result = run_job(config, stated)
+    else:
+        result = run_job(config, stated, lone_rank_here=True, owns_process=is_the_program())
+    if result.stop_signal:
+        sys.exit(128 + result.stop_signal)  # as if the signal had ended the process
+    return result.val_loss
 
 
 def _sweep_folder(overrides: list[Override]) -> str:
@@ -96,14 +94,23 @@ def _flags_and_overrides(argv: list[str]) -> tuple[list[str], list[str]]:
     return flags, overrides
 
 
+def _check_flags(flags: list[str]) -> None:
+    """Hydra's parser takes the start of a flag's name for the flag."""
+    for word in flags:
+        name = word.partition("=")[0]
+        if name.startswith("--") and not any(known.startswith(name) for known in HYDRA_FLAGS):
+            raise unknown_flag(word)
+
+
 def main(argv: list[str]) -> None:
     argv = [word for word in argv if not word.startswith(("--local_rank", "--local-rank"))]
     is_sweep = not {"-m", "--multirun"}.isdisjoint(argv)
-    if is_sweep and _is_launched():
+    if is_sweep and is_launched():
         raise ValueError("--multirun starts its own ranks for each job; run it without an outside launcher")
     os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra prints errors itself, at length
-    with brief_errors(), expendable_console():
+    with brief_errors(), expendable_console(), lenient_files():
         flags, overrides = _flags_and_overrides(argv)
+        _check_flags(flags)
         parsed = OverridesParser.create().parse_overrides(overrides)
         folder, swept = _sweep_folder(parsed), [one.key_or_group for one in parsed if one.is_sweep_override()]
         if is_sweep:
@@ -122,7 +129,7 @@ def main(argv: list[str]) -> None:
             return job(settings, swept)
 
         try:
-            hydra.main(f"pkg://{CONFIG_PACKAGE}", CONFIG_NAME, version_base="1.3")(task)()
+            hydra.main(OUR_CONFIGS, CONFIG_NAME, version_base="1.3")(task)()
         finally:
             if is_sweep:
                 from ..tools.compare import print_results

@@ -2,14 +2,17 @@
 
 import signal
 from dataclasses import dataclass
+from pathlib import Path
 
 from megapos.checkpoint import Checkpoint
 from megapos.data.tokenizer import ByteTokenizer, Tokenizer
 
-from ..settings.compose import as_override
-from ..settings.config import Config
+from ..settings.compose import as_override, quoted
+from ..settings.config import Config, ModelConfig
 from ..settings.costs import token_flops
+from ..settings.targets import defined_in_main
 from .preparation import Job
+from .result import Result
 
 PROMPT = "The"
 SAMPLE_FLOPS = 1e9  # a model that needs more for a token is too slow to sample from on the CPU
@@ -32,7 +35,16 @@ def already_done(config: Config, checkpoint: Checkpoint, quiet: bool = False) ->
     return Outcome(checkpoint.step, checkpoint.manifest["val_loss"])
 
 
+def result_of(job: Job, outcome: Outcome) -> Result:
+    return Result(
+        Path(str(job.config.run_dir)).absolute(), outcome.step, outcome.val_loss, outcome.stop_signal
+    )
+
+
 def resume_command(config: Config) -> str:
+    if defined_in_main(config):  # only the script or the notebook has these classes
+        override = f"run_dir={quoted(str(config.run_dir))}"
+        return f"fit({override!r})"
     return f"megapos train {as_override('run_dir', str(config.run_dir))}"
 
 
@@ -41,7 +53,9 @@ def conclude(job: Job, outcome: Outcome) -> None:
     config, tokenizer = job.config, job.tokenizer if job.knows_tokenizer else None
     if outcome.stop_signal and outcome.step < config.last_step:
         print(f"Stopped by {signal.Signals(outcome.stop_signal).name} and saved step {outcome.step}.")
-    elif outcome.val_loss is not None:
+    elif outcome.step < config.last_step:
+        print(f"Stopped by a callback and saved step {outcome.step}.")
+    if outcome.val_loss is not None and not outcome.stop_signal:
         unit = "byte" if isinstance(tokenizer, ByteTokenizer) else "token"
         print(f"Validation loss {outcome.val_loss:.4f} nats a {unit} after step {outcome.step}")
         if tokenizer is not None and _can_sample(config, tokenizer):
@@ -52,13 +66,15 @@ def conclude(job: Job, outcome: Outcome) -> None:
 
 
 def _can_sample(config: Config, tokenizer: Tokenizer) -> bool:
-    model, wanted = config.model, config.train.sample_tokens and token_flops(config) < SAMPLE_FLOPS
-    return (
-        bool(wanted)
-        and model.kind == "gpt"
-        and not model._target_
-        and tokenizer.vocab_size <= model.vocab_size
-    )
+    model = config.model
+    is_wanted = config.train.sample_tokens > 0 and token_flops(config) < SAMPLE_FLOPS
+    can_write = model.kind == "gpt" and tokenizer.vocab_size <= model.vocab_size
+    return is_wanted and can_write and not _needs_users_class(model)
+
+
+def _needs_users_class(model: ModelConfig) -> bool:
+    """Whether the checkpoint alone is too little to build the model, since loading one imports nothing."""
+    return bool(model._target_ or model.parts)
 
 
 def _sample(config: Config, tokenizer: Tokenizer) -> str:
