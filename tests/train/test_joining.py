@@ -163,6 +163,7 @@ def test_ranks_on_one_machine_stay_on_loopback_unless_the_user_names_an_interfac
 
 
 def backend_and_sum(device):
+    vars(os).pop("memfd_create", None)  # as in conda's Python
     total = torch.tensor(dist.get_rank() + 1)
     dist.all_reduce(total, group=(group := dist.new_group()))
     return dist.get_backend(group), total.item()

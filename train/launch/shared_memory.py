@@ -8,6 +8,7 @@ slots. Every rank adds them in the same order, so all get the same bits.
 # Torch calls the collectives by position, and its stubs do not describe subclasses.
 # mypy: disable-error-code="override, call-arg, assignment"
 
+import ctypes
 import functools
 import math
 import mmap
@@ -23,9 +24,19 @@ import torch.distributed as dist
 from torch import Tensor
 
 BACKEND = "shared_memory"
+CLOSE_ON_EXEC = 1  # Linux's MFD_CLOEXEC
 MOST_RANKS = 8  # each rank reads every slot, so the work grows with the square of their number
 SLOT_BYTES = 2**21
 SPIN_SECONDS = 0.002  # waking from a sleep takes longer than most waits
+
+
+def _nameless_memory() -> int:
+    """A file descriptor. This asks the C library, since conda's Python has no `os.memfd_create`."""
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"megapos", CLOSE_ON_EXEC)
+    if descriptor < 0:
+        reason = os.strerror(ctypes.get_errno())
+        raise OSError(f"there is no shared memory ({reason}); set launch.shared_memory=false")
+    return descriptor
 
 
 class _Board:
@@ -39,7 +50,7 @@ class _Board:
         self._inbox, entrance = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         store.set(f"inbox{rank}", f"/proc/{os.getpid()}/fd/{entrance}")
         if rank == 0:
-            os.ftruncate(memory := os.memfd_create("megapos"), 2 * size * SLOT_BYTES)
+            os.ftruncate(memory := _nameless_memory(), 2 * size * SLOT_BYTES)
             store.set("slots", f"/proc/{os.getpid()}/fd/{memory}")
         self._peers = [
             os.open(store.get(f"inbox{peer}"), os.O_WRONLY) for peer in range(size) if peer != rank
