@@ -1,13 +1,12 @@
 """How a rank learns that it should stop, and notices that it has stalled."""
 
-import os
 import signal
 import sys
 import threading
-import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -30,27 +29,50 @@ class StopRequest:
     interrupts: int = 0
 
 
+_current_request: ContextVar[StopRequest | None] = ContextVar("stop_request", default=None)
+
+
+def interrupt() -> None:
+    raise KeyboardInterrupt
+
+
 @contextmanager
-def stop_requests(at_once: Callable[[], None] = lambda: os._exit(130)) -> Iterator[StopRequest]:
-    """Note stop signals instead of dying of them. A second Ctrl-C calls `at_once`."""
+def stop_requests(at_once: Callable[[], None] = interrupt, until_exit: bool = False) -> Iterator[StopRequest]:
+    """Note stop signals instead of dying of them.
+
+    A block inside another gets the outer one's request and changes nothing. Python gives signals to the main
+    thread alone, so in any other thread none is noted.
+
+    Args:
+        at_once: what a second Ctrl-C does.
+        until_exit: the process ends after this block, and ignores the signals from then on. Blocking them
+            would not do: a mask holds for one thread, and any other thread would still die of them.
+    """
+    request = _current_request.get()
+    if request is not None or threading.current_thread() is not threading.main_thread():
+        yield request or StopRequest()
+        return
     request = StopRequest()
 
     def note(number: int, frame: object) -> None:
         request.signal = request.signal or number
-        request.interrupts += number == signal.SIGINT
-        if request.interrupts > 1:
-            at_once()
+        if number == signal.SIGINT:
+            request.interrupts += 1
+            if request.interrupts > 1:
+                at_once()
 
     under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     heeded = [number for number in STOP_SIGNALS if not (number == signal.SIGHUP and under_nohup)]
     earlier = {number: signal.signal(number, note) for number in heeded}
     mask = signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)  # ranks start with them blocked
+    token = _current_request.set(request)
     try:
         yield request
     finally:
+        _current_request.reset(token)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         for number, handler in earlier.items():
-            signal.signal(number, handler)
+            signal.signal(number, signal.SIG_IGN if until_exit else handler)
 
 
 def note_progress() -> None:
@@ -71,21 +93,30 @@ class Stall:
         return f"{cause}, with no progress in launch.timeout={self.seconds:g} s\n{self.stack}"
 
 
-def watch_progress(timeout: float, fail: Callable[[Stall], None]) -> None:
-    """Call `fail` from another thread once progress has stopped for `timeout` seconds.
+@contextmanager
+def watch_progress(timeout: float, fail: Callable[[Stall], None]) -> Iterator[None]:
+    """Call `fail` from another thread if, inside this block, progress stops for `timeout` seconds.
 
     It counts its own ticks instead of reading a clock, so the time for which a job is suspended never counts.
     """
+    watched, has_ended = threading.get_ident(), threading.Event()
 
     def watch() -> None:
         seen, idle = _progress, -START_UP_SECONDS
         while idle < timeout:
-            time.sleep(TICK_SECONDS)
+            if has_ended.wait(TICK_SECONDS):
+                return
             seen, idle = _progress, idle + TICK_SECONDS if _progress == seen else 0.0
-        stack = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])
+        stack = traceback.extract_stack(sys._current_frames()[watched])
         fail(Stall(timeout, _is_waiting(stack[-1]), "".join(stack.format())))
 
-    threading.Thread(target=watch, daemon=True).start()
+    watcher = threading.Thread(target=watch, name="watch_progress", daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        has_ended.set()
+        watcher.join()
 
 
 def _is_waiting(frame: traceback.FrameSummary) -> bool:
