@@ -141,10 +141,11 @@ def test_the_plan_counts_the_real_parameters_and_says_what_stands_in(capsys, on_
     [
         (f"{BIGRAM} model.freeze=[embeddings.*]", "matches no parameter"),
         (f"{BIGRAM} +model.args.depth=2", "Bigram does not take model.args.*'depth'"),
+        (BIGRAM.split()[0], r"add \+model\.args\.width=VALUE"),
         (CONVOLUTION.replace("mlp", "ffn"), "there is no part 'ffn'"),
         (f"model._target_={OWN}.Negated parallel.pipeline=2", "a pipeline cannot cut"),
     ],
-    ids=["pattern", "argument", "part", "layout"],
+    ids=["pattern", "unknown argument", "missing argument", "part", "layout"],
 )
 def test_a_mistake_is_refused_and_not_planned_by_the_stock_model(capsys, overrides, message):
     with pytest.raises(SystemExit, match=message):

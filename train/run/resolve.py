@@ -2,7 +2,6 @@
 
 import copy
 import importlib.util
-import inspect
 import shlex
 from collections.abc import Collection
 from dataclasses import asdict, replace
@@ -19,7 +18,7 @@ from ..engine.model import layout_obstacle
 from ..engine.survey import survey_model
 from ..settings import costs, hardware
 from ..settings.config import DERIVED, Config, ModelConfig, ParallelConfig
-from ..settings.importing import import_class
+from ..settings.importing import check_arguments
 from .planner import Planner
 
 if TYPE_CHECKING:
@@ -127,7 +126,7 @@ def _adopt_classes(model: ModelConfig, source: "Source") -> None:
 
 
 def check_targets(config: Config) -> None:
-    """Refuse a class that cannot be imported, that does not take its `args`, or that replaces no part."""
+    """Refuse a class that cannot be imported, that does not fit its `args`, or that replaces no part."""
     model, optim = config.model, config.optim
     if unknown := model.parts.keys() - set(PART_NAMES):
         raise ValueError(f"there is no part {min(unknown)!r}; the parts are {', '.join(PART_NAMES)}")
@@ -135,13 +134,8 @@ def check_targets(config: Config) -> None:
     for name, part in model.parts.items():
         targets[f"model.parts.{name}"] = part["_target_"], part.get("args", {})
     for key, (target, args) in targets.items():
-        if target is None:
-            continue
-        signature = inspect.signature(import_class(f"{key}._target_=", target))
-        try:
-            signature.bind_partial(**args)
-        except TypeError as error:
-            raise ValueError(f"{target} does not take {key}.args={args} ({error}); change either") from None
+        if target is not None:
+            check_arguments(key, target, args)
 
 
 def check_stated_layout(config: Config) -> None:
