@@ -38,7 +38,7 @@ def has_stock_forward(model: nn.Module) -> bool:
     }
     if not _keeps(model, ["__call__", *methods.difference(NOT_IN_FORWARD)]):
         return False
-    used = ("embeddings", "rotary", "blocks", *stock.output_modules)
+    used = ("embeddings", "rotary", "window_rotary", "blocks", *stock.output_modules)
     modules = [module for name, child in model.named_children() if name in used for module in child.modules()]
     return len(model.blocks) == model.architecture.layers and all(map(_is_stock, modules))
 

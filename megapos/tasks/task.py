@@ -76,6 +76,14 @@ class Task(ABC):
     def open_data(self, request: DataRequest) -> TaskData:
         """Open and check the data. Raises ValueError for what the user must put right."""
 
+    def usual_settings(self, request: Callable[[], DataRequest], given: Mapping[str, Any]) -> dict[str, Any]:
+        """Values that suit the task and its data, under keys such as `optim.lr`, for a run that is new.
+
+        `given` has the user's own settings, which win. Nothing that changes the result may depend on the
+        layout's. `request()` loads the tokenizer, so call it only to look at the data.
+        """
+        return {}
+
     def model_class(self, architecture: Architecture) -> Any:
         """The class that is trained unless `model._target_` names another."""
         return stock_class(architecture)

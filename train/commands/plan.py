@@ -27,7 +27,6 @@ def main(argv: list[str]) -> None:
         raise ValueError("--gpus, --memory and --top must be above 0, and --gpus at most 1,048,576")
     overrides = ["data.train=null", *arguments.overrides]  # a recipe need not be given its corpus
     config = compose(overrides, arguments.config_dir, arguments.config_name)
-    config.model.check_parts()
 
     from ..run.capacity import check_gpus
     from ..run.planner import GIB, Planner

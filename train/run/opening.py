@@ -8,9 +8,13 @@ from megapos.tasks.task import DataRequest, TaskData
 from ..settings.config import Config, load_target
 
 
-def open_data(config: Config, tokenizer: Tokenizer | None = None) -> tuple[Tokenizer, TaskData]:
+def data_request(config: Config, tokenizer: Tokenizer | None = None) -> DataRequest:
     """By default with the tokenizer that the config names."""
-    tokenizer = tokenizer or tokenizer_for(config.data)
     own_class = load_target(config.data._target_) if config.data._target_ else None
-    request = DataRequest(config.data, tokenizer, config.model, config.train.seed, own_class)
-    return tokenizer, task_for(config.task, config.model).open_data(request)
+    tokenizer = tokenizer or tokenizer_for(config.data)
+    return DataRequest(config.data, tokenizer, config.model.completed(), config.train.seed, own_class)
+
+
+def open_data(config: Config, tokenizer: Tokenizer | None = None) -> tuple[Tokenizer, TaskData]:
+    request = data_request(config, tokenizer)
+    return request.tokenizer, task_for(config.task, config.model).open_data(request)
