@@ -109,11 +109,9 @@ class _Attempt:
     def close(self) -> None:
         """End the ranks, and whatever they have started."""
         for process in self.processes:
-            with suppress(psutil.NoSuchProcess):
-                children = psutil.Process(process.pid).children(recursive=True) if process.is_alive() else []
-                for child in children:
-                    child.kill()
-            process.kill()
+            for member in [*_descendants(process), process]:
+                with suppress(psutil.NoSuchProcess):
+                    member.kill()
         for process in self.processes:
             process.join()
         for connection in self.connections:
@@ -157,3 +155,11 @@ class _Attempt:
             self._listen(POLL_SECONDS)
         stalls = {i: r.error for i, r in sorted(self.reports.items()) if isinstance(r.error, Stall)}
         return failures.of_stalls(stalls, self._running())
+
+
+def _descendants(process: BaseProcess) -> list[Any]:
+    """The id of a process that has ended may be another's by now, so it is not looked up."""
+    try:
+        return psutil.Process(process.pid).children(recursive=True) if process.is_alive() else []
+    except psutil.NoSuchProcess:
+        return []
