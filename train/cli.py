@@ -2,11 +2,11 @@
 
 import importlib
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Sequence
 
+from .commands.errors import errors_as_exit
 from .launch.allocator import restart_tuned
+from .launch.program import is_the_program
 
 COMMANDS = {
     "train": "train a model; starts its own ranks",
@@ -27,22 +27,6 @@ USAGE = "\n".join(
         "\n`megapos COMMAND --help` describes one, and `megapos --version` prints the version.",
     ]
 )
-
-
-@contextmanager
-def errors_as_exit() -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, OSError, FloatingPointError) as error:
-        sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)
-
-
-def is_the_program() -> bool:
-    """Whether this process was started as `megapos` or `python -m megapos.train`, and so ends with `main`."""
-    script = Path(getattr(sys.modules["__main__"], "__file__", None) or "")
-    return script.name == "megapos" or script == Path(__file__).with_name("__main__.py")
 
 
 def main(argv: Sequence[str] | None = None) -> None:

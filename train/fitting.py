@@ -31,7 +31,7 @@ def fit(
         InterruptedError: another stop signal did.
     """
     from .launch import forks
-    from .launch.outside import is_launched
+    from .launch.program import is_launched
     from .run.command import compose_command, is_surely_one_rank
 
     if not all(isinstance(override, str) for override in overrides):
@@ -49,7 +49,7 @@ def fit(
         from .run.reloading import reload_edited
 
         with borrowed_process():
-            reload_edited(command)
+            reload_edited(command, stated)
             if is_launched():
                 result = join_job(command, stated)
             else:

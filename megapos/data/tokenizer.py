@@ -143,7 +143,7 @@ class Tokenizer(ABC):
         total = 0
         for token, count in zip(*np.unique(list(ids), return_counts=True), strict=True):
             if token == self.end_of_text_id:
-                total += count * (1 - self._added_bytes)
+                total += count * (1 - self._added_bytes)  # less the space that its document did not have
             elif token not in self.opening_ids:
                 total += count * self._byte_size(int(token))
         return int(total)
@@ -176,6 +176,16 @@ class Tokenizer(ABC):
     def has_identity(self, recorded: str) -> bool:
         """Whether this is the tokenizer whose `identity` a token file or a checkpoint has recorded."""
         return recorded == self.identity
+
+    def extends(self, other: "Tokenizer") -> bool:
+        """Whether it is `other` with more added tokens, so that every id of `other` keeps its meaning."""
+        new = self._vocabulary.keys() - other._vocabulary.keys()
+        if not new or not new <= set(self.added_tokens):
+            return False
+        new_ids = {self._vocabulary[token] for token in new}
+        probes = [word for word in re.split("(?= )", PROBE) if new_ids.isdisjoint(self.encode(word))]
+        keeps_ids = other._vocabulary.items() <= self._vocabulary.items()
+        return keeps_ids and all(self.encode(word) == other.encode(word) for word in probes)
 
     def save(self, folder: str | Path) -> None:
         """Write the files that it was read from, for `load_tokenizer` and `transformers.AutoTokenizer`.

@@ -1,7 +1,6 @@
 """A checkpoint of a run as a `Source`. What lies around it is used only if it belongs to that checkpoint."""
 
 import logging
-import math
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import fields
@@ -17,6 +16,7 @@ from megapos.data.tokenizer import Tokenizer, load_tokenizer
 from megapos.layers.architecture import Architecture
 from megapos.models.huggingface.family import FIELD_TYPES, parameter_shards
 from megapos.models.huggingface.origin import RECORD, Origin
+from megapos.models.own_classes import OwnClasses
 from megapos.models.source import ORIGIN, HuggingFaceSource, Source
 
 logger = logging.getLogger(__name__)
@@ -30,21 +30,23 @@ class RunSource(Source):
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint, self._run_dir = checkpoint, checkpoint.folder.parent.parent
-        config = checkpoint.manifest["config"]
+        config = checkpoint.manifest.config
         try:
-            architecture = _stored_architecture(config.get("model"))
+            architecture = stored_architecture(config.get("model"))
+            seed, self.micro_batch = _stored_seed_and_micro_batch(config.get("train"))
+            own_classes = OwnClasses.read(config["model"])
             _check_data_settings(config.get("data"))
-            _check_data_record(checkpoint.manifest["data"])
+            _check_data_record(checkpoint.manifest.data)
         except ValueError as error:
             raise DamagedError(f"cannot load {checkpoint.folder}: in its {MANIFEST}, {error}") from None
-        super().__init__(str(checkpoint.folder), architecture, config)
-        if not self.own_class:
+        super().__init__(str(checkpoint.folder), architecture, config, own_classes, seed)
+        if not own_classes:
             self._check_weights()
 
     @cached_property
     def data_config(self) -> DataConfig:
         """The run's `data.` settings, in today's terms."""
-        masked = self.architecture.kind == "bert"
+        masked = not self.architecture.is_causal
         return DataConfig(**migrate_data_config(self.run_config["data"], masked=masked).config)
 
     @cached_property
@@ -84,8 +86,8 @@ class RunSource(Source):
     @cached_property
     def tokenizer_identity(self) -> str | None:
         """None if it was trained on token files whose tokenizer nobody named."""
-        identity, settings = self.checkpoint.manifest["data"]["tokenizer"], self.run_config["data"]
-        is_version_1 = self.checkpoint.manifest["format_version"] == 1
+        identity, settings = self.checkpoint.manifest.tokenizer_identity, self.run_config["data"]
+        is_version_1 = self.checkpoint.manifest.format_version == 1
         if not is_version_1 or settings.get("tokenizer") or settings.get("train") is None:
             return identity
         try:  # version 1 recorded `bytes` for such files
@@ -98,7 +100,7 @@ class RunSource(Source):
     def check_tokenizer(self, tokenizer: Tokenizer) -> None:
         last_id = self.architecture.vocab_size - 1
         if self.tokenizer_identity is None:
-            if self.architecture.kind == "bert" and tokenizer.mask_id != last_id:
+            if not self.architecture.is_causal and tokenizer.mask_id != last_id:
                 raise ValueError(
                     f"{self.name} was trained with no tokenizer, so its last id, {last_id}, is its mask; "
                     f"the mask of {tokenizer.name} is {tokenizer.mask_id}"
@@ -110,8 +112,8 @@ class RunSource(Source):
             )
 
     def check_healthy(self) -> None:
-        loss = self.checkpoint.manifest.get("val_loss")
-        if isinstance(loss, float) and not math.isfinite(loss):
+        if self.checkpoint.manifest.has_diverged:
+            loss = self.checkpoint.manifest.val_loss
             raise ValueError(
                 f"the validation loss of {self.name} is {loss}; use a checkpoint from before it diverged"
             )
@@ -120,10 +122,10 @@ class RunSource(Source):
         return self.checkpoint.tensors("model")
 
     def _check_weights(self) -> None:
-        tensors, shape = self.tensors(), self.architecture
-        if shape.layers > len(tensors):  # before that many blocks are built
-            raise DamagedError(f"cannot load {self.name}: it has no weights for {shape.layers} layers")
-        for name, shard in parameter_shards(shape).items():
+        tensors, layers = self.tensors(), self.architecture.layers
+        if layers > len(tensors):  # before that many blocks are built
+            raise DamagedError(f"cannot load {self.name}: it has no weights for {layers} layers")
+        for name, shard in parameter_shards(self.architecture).items():
             if name not in tensors or tensors[name].shape != shard.shape:
                 raise DamagedError(f"cannot load {self.name}: it has no {name} of shape {shard.shape}")
 
@@ -135,18 +137,28 @@ class RunSource(Source):
         return True
 
 
-def _stored_architecture(settings: Any) -> Architecture:
-    """A setting that is newer than the checkpoint has its default."""
+def stored_architecture(settings: Any) -> Architecture:
+    """From the section `model` of a stored config. A setting that is newer than it has its default."""
     if not isinstance(settings, dict):
         raise ValueError("the config has no model")
     values = {field.name: settings.get(field.name, field.default) for field in fields(Architecture)}
     for name, value in values.items():
-        kind = FIELD_TYPES[name]
-        if type(value) is not kind and (type(value), kind) != (int, float):
-            raise ValueError(f"model.{name}={value!r} is not of type {kind.__name__}")
-        if kind is int and value > LARGEST_SIZE:
+        expected = FIELD_TYPES[name]
+        if type(value) is not expected and (type(value), expected) != (int, float):
+            raise ValueError(f"model.{name}={value!r} is not of type {expected.__name__}")
+        if expected is int and value > LARGEST_SIZE:
             raise ValueError(f"model.{name}={value} is too large; the limit is {LARGEST_SIZE}")
     return Architecture(**values).completed()
+
+
+def _stored_seed_and_micro_batch(settings: Any) -> tuple[int, int]:
+    if not isinstance(settings, dict):
+        raise ValueError("the config has no train")
+    seed, micro_batch = settings.get("seed", 0), settings.get("micro_batch", 0)
+    for key, value in (("seed", seed), ("micro_batch", micro_batch)):
+        if type(value) is not int or value < 0:
+            raise ValueError(f"train.{key}={value!r} is not a whole number of 0 or more")
+    return seed, micro_batch
 
 
 def _check_data_settings(settings: Any) -> None:
@@ -161,6 +173,8 @@ def _check_data_settings(settings: Any) -> None:
 
 def _check_data_record(record: dict[str, Any]) -> None:
     """What every version has recorded of its data."""
+    if "class" in record and "tokenizer" in record:  # a dataset of the user's
+        return
     if missing := RECORD_KEYS - record.keys():
         raise ValueError(f"the record of the data has no {min(missing)}")
     corpora = record["train"]

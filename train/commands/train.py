@@ -12,15 +12,15 @@ from hydra.core.override_parser.types import Override
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from ..cli import errors_as_exit, is_the_program
 from ..launch import forks
 from ..launch.console import expendable_console
-from ..launch.outside import is_launched
+from ..launch.program import is_launched, is_the_program
 from ..run.command import is_surely_one_rank, read_command
 from ..settings.compose import CONFIG_NAME, OUR_CONFIGS, brief_errors, quoted, stated_in_job
 from ..settings.config_files import lenient_files
 from ..settings.suggestions import unknown_flag
 from ..storage.run_folder import new_name
+from .errors import errors_as_exit
 
 # The run folder is ours to make, and Hydra adds nothing to it or to the terminal. They are overrides, so
 # that they hold for a user's own primary config too.

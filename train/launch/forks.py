@@ -72,7 +72,7 @@ class _Spawning(contexts.SpawnContext):
 @functools.cache
 def warm_up() -> None:
     """Start a server that imports torch and DeepSpeed once, in the background, and forks CPU ranks."""
-    _server.set_forkserver_preload([f"{__package__}.preload"])
+    _server.set_forkserver_preload(["megapos.train.preload"])
     with _starting(), tuned_allocator():
         _server.ensure_running()
     atexit.register(_kill_server)

@@ -16,28 +16,28 @@ from pathlib import Path
 from types import ModuleType
 
 from ..settings.config import Config, load_target
-from ..settings.targets import targets
 from ..storage.run_folder import RunFolder
+from .resume import make_request
 
 _loaded_sources: dict[str, bytes] = {}  # by module, the text of the code that is in memory
 
 
-def reload_edited(command: Config) -> None:
+def reload_edited(command: Config, stated: Collection[str]) -> None:
     """Bring up to date the modules of the job's own classes, and the user's modules that those import."""
     importlib.invalidate_caches()
-    for target in _targets_of_job(command):
+    for target in _job_config(command, stated).targets().values():
         _refresh_all(_modules_behind(target))
         with suppress(ImportError, AttributeError, ValueError):  # preparing the job will report it
             load_target(target)
         _refresh_all(_modules_behind(target))  # this notes the sources of those that were just imported
 
 
-def _targets_of_job(command: Config) -> Collection[str]:
+def _job_config(command: Config, stated: Collection[str]) -> Config:
     """A run that is resumed keeps the classes for which the command names no others."""
-    stored = None
     if command.run_dir and (run := RunFolder(Path(command.run_dir).expanduser())).holds_run():
-        stored = run.description()
-    return ((targets(stored.config) if stored else {}) | targets(command)).values()
+        checkpoint, _ = run.newest_checkpoint(lambda found: [])
+        return make_request(command, stated, run, checkpoint).config
+    return command
 
 
 def _modules_behind(target: str) -> list[str]:
