@@ -92,6 +92,10 @@ class Engine:
         update = Update(gradients, self.config, self.grid, self.device)
         return update, Stage(self.model, self.parameters, update, gatherer)
 
+    def close(self) -> None:
+        """End the training. Without this, the weights and the gradients stay until the process ends."""
+        self.update.gradients.close()
+
     def learning_rate_factor(self, step: int) -> float:
         optim = self.config.optim
         shape: dict[str, Any] = {

@@ -49,6 +49,10 @@ class Gradients:
             self._nodes.append(torch.autograd.graph.get_gradient_edge(parameter).node)
             self._nodes[-1].register_hook(partial(self._arrive, piece, parameter))
 
+    def close(self) -> None:
+        """The hooks refer back to this object through autograd, in a cycle that Python cannot collect."""
+        self._nodes.clear()
+
     def begin_pass(self) -> None:
         self._passes += 1
         self._task = torch._C._current_graph_task_id()

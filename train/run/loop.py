@@ -42,7 +42,11 @@ def train(device: torch.device, job: Job) -> Outcome:
         run.rewind(progress.step)
     saver = Saver(run, config.checkpoint.keep)
 
-    with stop_requests() as request, Report(job, device, progress.step, first_rank) as report:
+    with (
+        closing(engine),
+        stop_requests() as request,
+        Report(job, device, progress.step, first_rank) as report,
+    ):
         report.say(header(config, engine.parameter_count))
         damaged = [f"Damaged checkpoint: {problem}" for problem in problems]
         for line in [
