@@ -5,8 +5,8 @@ import sys
 from collections.abc import Sequence
 
 from .commands.errors import errors_as_exit
-from .commands.program import is_the_program
 from .launch.allocator import restart_tuned
+from .launch.program import is_the_program
 
 COMMANDS = {
     "train": "train a model; starts its own ranks",

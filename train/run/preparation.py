@@ -110,6 +110,7 @@ def preview(command: Config, stated: Collection[str] = ()) -> Config:
         resolve_model(request.config, request.stated)
     else:
         refuse_differences(model_differences(checkpoint, request.config), run)
+    check_targets(request.config)
     return _fit_to_machine(request, command, launched=0)[0]
 
 

@@ -70,7 +70,7 @@ def resolve_training(config: Config, launched: int = 0) -> Config:
 
 
 def resolve_model(config: Config, stated: Collection[str] = ()) -> None:
-    """Complete `config.model`, from its source if it has one, and take the task's values for what is unset."""
+    """Complete `config.model`, from any source, and take the task's values for what is unset."""
     defaults = Config().settings()
     given = {
         key: value for key, value in config.settings().items() if key in stated or value != defaults[key]
