@@ -10,7 +10,10 @@ IGNORE = -100
 
 @dataclass(frozen=True)
 class Batch:
-    """Consecutive samples of a run.
+    """Consecutive samples of a run, one in each row.
+
+    Those of `task=classify` lie end to end in a single row instead, of whatever length they add up to.
+    `document_ids` numbers them from 0, and `targets` is `[samples]`: a label's index, or a float.
 
     Attributes:
         tokens: `[samples, context]` int64 inputs.

@@ -5,6 +5,7 @@ from typing import Any
 
 FORMATS = ("text", "jsonl", "csv", "tsv", "parquet")
 SPECIAL_TOKEN_RULES = ("parse", "text")
+LABEL_TYPES = ("class", "number")
 TOKEN_DTYPES = ("uint8", "uint16", "uint32", "int16", "int32", "int64")
 
 
@@ -44,6 +45,15 @@ class DataConfig:
     text_key: str = "text"
     """The JSON key, or the CSV, TSV or Parquet column, that holds the text."""
 
+    pair_key: str | None = None
+    """For `task=classify`, the key or the column of a second text, such as a hypothesis."""
+
+    label_key: str = "label"
+    """For `task=classify`, that of the label. In a table with no header, all three are numbers from 1."""
+
+    label_type: str | None = None
+    """A label is a `class`, or a `number` to regress on. None regresses if some label has a fraction."""
+
     isolate_documents: bool | None = None
     """Restart attention and positions at each document. None is on for masked LM and off for causal LM."""
 
@@ -82,6 +92,7 @@ class DataConfig:
         """Raise ValueError for a value that is out of range."""
         for key, choices in (
             ("format", (None, *FORMATS)),
+            ("label_type", (None, *LABEL_TYPES)),
             ("special_tokens", SPECIAL_TOKEN_RULES),
             ("token_dtype", (None, *TOKEN_DTYPES)),
         ):

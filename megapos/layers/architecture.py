@@ -1,7 +1,7 @@
 """The settings that describe a model. It imports no torch, because the config schema is built on it."""
 
 import math
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
 CHOICES = {
@@ -25,6 +25,7 @@ NEEDS: dict[str, dict[str, tuple[Any, ...]]] = {
     "embedding_norm": {"post_norm": (False,)},
     "parallel_residual": {"post_norm": (False,)},
     "qkv_bias": {"bias": (False,)},
+    "mean_pooling": {"kind": ("bert",)},
     "head_bias": {"kind": ("bert",), "bias": (False,)},
 }
 TRAINING_SETTINGS = ("context", "dropout", "attention_dropout", "init_std", "embedding_std", "zero_init")
@@ -119,6 +120,10 @@ class Architecture:
     """One with more turns is not stretched. 0 means 4 for `llama3` and 32 for `yarn`."""
     rotary_amplitude: float = 0.0
     """What YaRN multiplies queries and keys by. 0 means 1 + ln(`rotary_factor`) / 10."""
+    labels: list[str] = field(default_factory=list)
+    """A classifier's labels; a single one names a number to regress on. `task=classify` finds them."""
+    mean_pooling: bool = False
+    """A BERT that classifies reads the mean of a text's tokens, and not the first, as ModernBERT does."""
 
     @property
     def is_gated(self) -> bool:
@@ -171,18 +176,21 @@ class Architecture:
         return full._with_rotary_completed() if full.position == "rotary" else full
 
     def _check_each_setting(self) -> None:
-        for field in fields(Architecture):
-            name, value = field.name, getattr(self, field.name)
+        for setting in fields(Architecture):
+            name, value = setting.name, getattr(self, setting.name)
             if name in CHOICES and value not in CHOICES[name]:
                 raise ValueError(f"model.{name}={value} is unknown; use one of {', '.join(CHOICES[name])}")
-            if field.type in (int, float) and not (value > 0 or value == field.default == 0):
+            if setting.type in (int, float) and not (value > 0 or value == setting.default == 0):
                 raise ValueError(f"model.{name}={value} must be positive")
             if name.endswith("dropout") and value >= 1:
                 raise ValueError(f"model.{name}={value} must be below 1")
             for other, allowed in NEEDS.get(name, {}).items():
-                if value != field.default and getattr(self, other) not in allowed:
+                if value != setting.default and getattr(self, other) not in allowed:
                     choices = " or ".join(map(str, allowed))
                     raise ValueError(f"model.{name}={value} needs model.{other}={choices}".lower())
+        are_names = isinstance(self.labels, list) and all(isinstance(name, str) for name in self.labels)
+        if not are_names or len(set(self.labels)) < len(self.labels):
+            raise ValueError(f"model.labels={self.labels} must be a list of names that all differ")
         pattern = self.window_pattern
         if not pattern or not set(pattern) <= {"L", "G"}:
             raise ValueError(f"model.window_pattern={pattern} must be made of L (local) and G (global)")

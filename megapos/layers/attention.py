@@ -13,15 +13,15 @@ from torch.types import Device
 
 from megapos.layers.architecture import Architecture
 from megapos.layers.band import Band
+from megapos.layers.documents import Documents
 from megapos.layers.init import InitMethod, init_method_normal, scaled_init_method_normal
+from megapos.layers.kernels import attend
 from megapos.layers.linear import ColumnParallelLinear, RowParallelLinear
 from megapos.layers.masks import within_window
 from megapos.layers.named_draws import draws_by_name
 from megapos.layers.norm import Norm
 from megapos.layers.rotary import rotate
 from megapos.parallel.grid import Group, group_size
-
-SHORT = 512  # keys up to which it is worth keeping a CPU's attention weights for the backward pass
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Sequences:
     batch: int
     length: int
     causal: bool
-    mask: Tensor | BlockMask | Band | None = None
+    mask: Tensor | BlockMask | Band | Documents | None = None
     rotation: Tensor | None = None
     first_key: int = 0
 
@@ -55,12 +55,14 @@ class Sequences:
         if self.first_key:
             k, v = k[:, :, self.first_key :], v[:, :, self.first_key :]
         if isinstance(mask, BlockMask):
-            attend: Any = flex_attention if torch.compiler.is_compiling() else _compiled(flex_attention)
-            return attend(q, k, v, block_mask=mask, enable_gqa=q.shape[1] != k.shape[1])
+            flex: Any = flex_attention if torch.compiler.is_compiling() else _compiled(flex_attention)
+            return flex(q, k, v, block_mask=mask, enable_gqa=q.shape[1] != k.shape[1])
+        if isinstance(mask, Documents):
+            return mask.attend(q, k, v, dropout)
         if isinstance(mask, Band):
-            blocks = _attend(*mask.cut(q, k, v), mask.visible, False, dropout)
+            blocks = attend(*mask.cut(q, k, v), mask.visible, False, dropout)
             return mask.join(blocks, len(q), q.shape[2], k.shape[2])
-        return _attend(q, k, v, mask, self.causal and mask is None, dropout)
+        return attend(q, k, v, mask, self.causal and mask is None, dropout)
 
 
 class LayerCache:
@@ -111,24 +113,6 @@ def block_mask(
     batch, length = ids.shape
     distinct_samples = None if real is None and document_ids is None else batch
     return _compiled(create_block_mask)(visible, distinct_samples, None, length, length, device=ids.device)
-
-
-def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, dropout: float) -> Tensor:
-    if q.is_cpu and q.dtype == torch.bfloat16 and k.shape[2] <= SHORT and not dropout:
-        return _attend_by_products(q, k, v, mask, causal)
-    return F.scaled_dot_product_attention(q, k, v, mask, dropout, causal, enable_gqa=q.shape[1] != k.shape[1])
-
-
-def _attend_by_products(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
-    """SDPA as two batched products, which on a CPU in bf16 are several times faster than its kernel."""
-    batch, heads, length, width = q.shape
-    k, v = (x.unsqueeze(2).expand(-1, -1, heads // x.shape[1], -1, -1).flatten(0, 2) for x in (k, v))
-    lowest = torch.finfo(q.dtype).min  # not -inf, which would make NaN of a row that sees nothing
-    bias = q.new_full((length, length), lowest).triu(1) if causal else q.new_zeros(())
-    scores = torch.baddbmm(bias, q.flatten(0, 1), k.mT, alpha=width**-0.5)
-    if mask is not None:
-        scores = (scores.unflatten(0, (batch, heads)) + (~mask).to(q.dtype) * lowest).flatten(0, 1)
-    return (scores.softmax(-1) @ v).view(batch, heads, length, width)
 
 
 def output_init(architecture: Architecture) -> InitMethod:

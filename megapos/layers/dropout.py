@@ -38,11 +38,16 @@ def _int32(*key: object) -> int:
 
 
 def token_seeds(seed: int, first_sample: int, samples: int, length: int, device: torch.device) -> Tensor:
-    """An int32 key for each token of consecutive samples, `[samples * length]`."""
-    index = torch.arange(first_sample, first_sample + samples, device=device)
-    sample = _scramble(_scramble(index.int() ^ _int32(seed)) ^ (index >> 32).int())
-    position = _scramble(torch.arange(length, dtype=torch.int32, device=device) ^ _int32(seed, "position"))
-    return _scramble(sample[:, None] + position).flatten()
+    """An int32 seed for each token of consecutive samples, `[samples * length]`."""
+    numbers = torch.arange(first_sample, first_sample + samples, device=device)
+    return seeds_of(seed, numbers[:, None], torch.arange(length, dtype=torch.int32, device=device))
+
+
+def seeds_of(seed: int, sample_numbers: Tensor, positions: Tensor) -> Tensor:
+    """The same for any tokens, given each one's sample and its position there. The two are broadcast."""
+    sample = _scramble(_scramble(sample_numbers.int() ^ _int32(seed)) ^ (sample_numbers >> 32).int())
+    position = _scramble(positions.int() ^ _int32(seed, "position"))
+    return _scramble(sample + position).flatten()
 
 
 def seeds_at(seeds: Tensor | None, places: Iterable[int]) -> dict[int, Tensor | None]:

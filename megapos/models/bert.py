@@ -12,7 +12,7 @@ from megapos.layers.named_draws import draws_by_name
 from megapos.models.transformer import Transformer
 
 
-def _dense(architecture: Architecture, outputs: int) -> ColumnParallelLinear:
+def replicated_dense(architecture: Architecture, outputs: int = 1) -> ColumnParallelLinear:
     """A replicated layer. These few see too few tokens to repay a collective."""
     init = init_method_normal(architecture.init_std)
     return ColumnParallelLinear(
@@ -27,7 +27,7 @@ class Transform(nn.Module):
         super().__init__()
         # As in ModernBERT, a model with GeGLU has no gate here.
         self.activation = "gelu" if architecture.activation == "geglu" else architecture.activation
-        self.dense = _dense(architecture, 2 if self.activation == "swiglu" else 1)
+        self.dense = replicated_dense(architecture, 2 if self.activation == "swiglu" else 1)
         self.norm = hidden_norm(architecture)
 
     def forward(self, hidden: Tensor) -> Tensor:
@@ -50,7 +50,7 @@ class BERT(Transformer):
     def __init__(self, architecture: Architecture, **options: Any) -> None:
         super().__init__(architecture, **options)
         self.transform = Transform(self.architecture)
-        self.pooler = _dense(self.architecture, 1)
+        self.pooler = replicated_dense(self.architecture)
 
     def predict(self, hidden: Tensor, target: Tensor | None = None, reduction: str = "mean") -> Tensor:
         return super().predict(self.transform(hidden), target, reduction)

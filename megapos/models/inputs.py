@@ -9,6 +9,7 @@ from torch.nn.attention.flex_attention import BlockMask
 from megapos.layers.architecture import Architecture
 from megapos.layers.attention import Sequences, block_mask
 from megapos.layers.band import Band, block_and_span
+from megapos.layers.documents import SHORT_ROW, Documents
 from megapos.layers.masks import extended_attention_mask, position_ids, within_window
 
 NARROWEST_FLEX_HEAD = 16
@@ -83,12 +84,15 @@ class Inputs:
         mask = self._window_mask(window, first_key)
         return Sequences(len(self.ids), self.length, self.causal, mask, rotation, first_key)
 
-    def _full_mask(self) -> Tensor | BlockMask | None:
+    def _full_mask(self) -> Tensor | BlockMask | Documents | None:
         if self.attention_mask is None and self.document_ids is None:
             if not self.cached or self.length == 1:
                 return None
         elif self.attention_mask is None and self.can_flex:
             return block_mask(self.ids, self.causal, document_ids=self.document_ids)
+        elif self.attention_mask is None and self.ids.is_cpu and self.length > SHORT_ROW and not self.cached:
+            assert self.document_ids is not None
+            return Documents(self.document_ids, self.causal)
         real = self._real()[:1] if self.attention_mask is None else self._real()
         return extended_attention_mask(
             real, causal=self.causal, query_length=self.length, document_ids=self.document_ids

@@ -14,7 +14,10 @@ from megapos.models.kinds import stock_class
 from megapos.models.transformer import Transformer
 
 # Every other method of GPT and BERT counts as a part of the forward pass.
-NOT_IN_FORWARD = ("__init__", "loss", "run_stage", "keep_stage", "untrained_parameters", "pool")
+NOT_IN_FORWARD = (
+    *("__init__", "_check_architecture", "_add_head", "keep_stage", "untrained_parameters"),
+    *("loss", "_loss_from_forward", "run_stage", "pool"),
+)
 LOSS_METHODS = ("loss", "run_stage", "forward", "predict")
 
 
@@ -44,7 +47,7 @@ def has_stock_forward(model: nn.Module) -> bool:
 
 
 def has_stock_loss(model: nn.Module) -> bool:
-    """Whether the loss is the head's own cross entropy, which never holds all the logits."""
+    """Whether the loss is the head's own, which never holds the logits of all the tokens."""
     return isinstance(model, Transformer) and _keeps(model, LOSS_METHODS)
 
 

@@ -1,7 +1,7 @@
 """What GPT and BERT have in common: embeddings, blocks and a head, in a sequence that a pipeline can cut."""
 
 from contextlib import nullcontext
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,7 @@ from megapos.data.batch import IGNORE, Batch
 from megapos.layers.architecture import Architecture
 from megapos.layers.attention import LayerCache, Sequences
 from megapos.layers.block import Block, hidden_norm
-from megapos.layers.dropout import next_pass, seeded_dropout, seeds_at, token_seeds
+from megapos.layers.dropout import next_pass, seeded_dropout, seeds_at, seeds_of, token_seeds
 from megapos.layers.head import VocabParallelHead
 from megapos.layers.init import init_method_normal, seeded
 from megapos.layers.named_draws import draws_by_name
@@ -27,7 +27,7 @@ from megapos.parallel.shard import GroupModule
 
 
 class Transformer(GroupModule):
-    """The body of `GPT` and `BERT`. Inputs and outputs are batch-first and replicated over `group`.
+    """The body of `GPT`, `BERT` and `Classifier`. Inputs and outputs are batch-first and replicated.
 
     Args:
         sequence_parallel: between the linear layers, keep only a slice of the tokens on each rank.
@@ -50,8 +50,7 @@ class Transformer(GroupModule):
         parts: Parts | None = None,
     ) -> None:
         super().__init__(group)
-        if architecture.kind != self.kind:
-            raise ValueError(f"{type(self).__name__} needs kind={self.kind!r}, not {architecture.kind!r}")
+        self._check_architecture(architecture)
         if unknown := set(parts or ()).difference(PART_NAMES):
             raise ValueError(f"there is no part {unknown.pop()!r}; the parts are {', '.join(PART_NAMES)}")
         architecture = self.architecture = architecture.completed()
@@ -78,11 +77,22 @@ class Transformer(GroupModule):
             self.norm = build_part(parts, "norm", "norm", architecture, group, architecture.layers)
         else:
             self.norm = hidden_norm(architecture, self.sequence_group)
+        self._add_head()
+
+    def _check_architecture(self, architecture: Architecture) -> None:
+        name = type(self).__name__
+        if architecture.kind != self.kind:
+            raise ValueError(f"{name} needs kind={self.kind!r}, not {architecture.kind!r}")
+        if architecture.labels:
+            raise ValueError(f"{name} predicts tokens, and not labels; build on megapos.Classifier instead")
+
+    def _add_head(self) -> None:
+        architecture = self.architecture
         self.head = VocabParallelHead(
             architecture.vocab_size,
             architecture.hidden,
             bias=architecture.has_head_bias,
-            group=group,
+            group=self.group,
             tied_to=self.embeddings.tokens if architecture.tied else None,
             init_method=init_method_normal(0.0 if architecture.zero_init else architecture.init_std),
         )
@@ -112,13 +122,17 @@ class Transformer(GroupModule):
         hooks is called instead, for its logits.
         """
         with collecting() as additions:
-            loss = loss_from_logits(self, batch) if self.has_own_forward else self.run_stage(batch, None)
+            loss = self._loss_from_forward(batch) if self.has_own_forward else self.run_stage(batch, None)
         assert isinstance(loss, Loss), "only the whole model has a loss"
         return additions.added_to(loss)
 
+    def _loss_from_forward(self, batch: Batch) -> Tensor | Loss:
+        return loss_from_logits(self, batch)
+
     @property
     def has_own_forward(self) -> bool:
-        is_overridden = getattr(self.forward, "__func__", None) is not Transformer.forward
+        stock = next(base for base in type(self).__mro__ if base.__module__.startswith("megapos.models."))
+        is_overridden = getattr(self.forward, "__func__", None) is not cast(Transformer, stock).forward
         return is_overridden or bool(self._forward_hooks or self._forward_pre_hooks)
 
     def run_stage(self, batch: Batch, stream: Tensor | None) -> Tensor | Loss:
@@ -146,6 +160,7 @@ class Transformer(GroupModule):
         cache: list[LayerCache] | None = None,
         seed: int | None = None,
         first_sample: int = 0,
+        end_to_end: bool = False,
         stream: Tensor | None = None,
     ) -> Tensor:
         """The last layer's output, `[batch, length, hidden]`, for `[batch, length]` ids.
@@ -156,6 +171,7 @@ class Transformer(GroupModule):
             cache: from `new_cache()`. It is extended, so the next call needs only the new tokens.
             seed, first_sample: dropout depends on the seed and on the number of each sample alone. Without
                 a seed they are the trainer's, or else one is drawn on the group's first rank.
+            end_to_end: the samples are not the rows, but the documents of one row, numbered from 0.
             stream: the previous pipeline stage's output.
         """
         architecture, cached = self.architecture, cache[0].length if cache else 0
@@ -164,11 +180,13 @@ class Transformer(GroupModule):
         windows = {architecture.window_of(int(name)) for name in self.blocks}
         sequences = {window: self._sequences(inputs, positions, window) for window in sorted(windows)}
 
-        if self.training and (architecture.dropout or architecture.attention_dropout) and seed is None:
-            seed, first_sample = next_pass() or (self._random_seed(), first_sample)
+        seed, first_sample = self._dropout_key(seed, first_sample)
         seeds = None
         if self.training and architecture.dropout and seed is not None:
-            seeds = token_seeds(seed, first_sample, batch, length, input_ids.device)
+            if end_to_end and document_ids is not None:
+                seeds = seeds_of(seed, first_sample + document_ids, positions)
+            else:
+                seeds = token_seeds(seed, first_sample, batch, length, input_ids.device)
             seeds = own_tokens(seeds, self.sequence_group)
         # Dropout's places are the embeddings, as -1, and the two branches of each block.
         placed = seeds_at(seeds, [-1, *(2 * int(name) + branch for name in self.blocks for branch in (0, 1))])
@@ -199,6 +217,13 @@ class Transformer(GroupModule):
     def _sequences(self, inputs: Inputs, positions: Tensor, window: int) -> Sequences:
         rotary = self.window_rotary if window else self.rotary
         return inputs.sequences(window, None if rotary is None else rotary(positions))
+
+    def _dropout_key(self, seed: int | None, first_sample: int) -> tuple[int | None, int]:
+        """The two arguments as they are, unless dropout needs a seed and has none."""
+        has_dropout = self.training and (self.architecture.dropout or self.architecture.attention_dropout)
+        if seed is not None or not has_dropout:
+            return seed, first_sample
+        return next_pass() or (self._random_seed(), first_sample)
 
     def _random_seed(self) -> int:
         return int(from_first_rank(torch.randint(2**62, (), device="cpu"), self.group))

@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from megapos.layers.attention import _attend_by_products
 from megapos.layers.block import gelu_tanh
+from megapos.layers.kernels import _attend_by_products
 from megapos.layers.norm import Norm
 
 

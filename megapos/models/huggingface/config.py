@@ -2,7 +2,7 @@
 
 from megapos.layers.architecture import Architecture
 from megapos.models.huggingface.families import FAMILIES
-from megapos.models.huggingface.family import Config, Family
+from megapos.models.huggingface.family import ConfigJson, Family
 
 # Keys that transformers reads for every model. Each may be absent or empty.
 REFUSED = {
@@ -14,7 +14,7 @@ REFUSED = {
 }
 
 
-def read_config(config: Config) -> tuple[Family, Architecture]:
+def read_config(config: ConfigJson) -> tuple[Family, Architecture]:
     """Raises, naming the setting, unless megapos computes exactly the model that `config` describes."""
     if (model_type := config.get("model_type")) not in list(FAMILIES):
         raise ValueError(f"model_type={model_type!r} is not supported, only {', '.join(FAMILIES)}")

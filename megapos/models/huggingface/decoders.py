@@ -39,7 +39,7 @@ GPT2 = Family(
         "num_hidden_layers": "n_layer",
     },
     modules={"embeddings.tokens": "wte", "embeddings.positions": "wpe", "norm": "ln_f"},
-    head_modules={"head": "lm_head"},
+    head_modules={"head": "lm_head", "classifier.output": "score"},
     block="h",
     block_modules={
         "attention_norm": "ln_1",
@@ -76,7 +76,7 @@ GPT_NEOX = Family(  # Pythia too
     implied={"kind": "gpt", "position": "rotary", "norm": "layer"},
     required={"attention_bias": [True], "is_causal": [True]},
     modules={"embeddings.tokens": "embed_in", "norm": "final_layer_norm"},
-    head_modules={"head": "embed_out"},
+    head_modules={"head": "embed_out", "classifier.output": "score"},
     block="layers",
     block_modules={
         "attention_norm": "input_layernorm",
@@ -118,7 +118,7 @@ LLAMA = Family(
     required={"rope_interleaved": OFF, "is_causal": [True]},
     accepts={"heads": lambda architecture: architecture.hidden % architecture.heads == 0},
     modules={"embeddings.tokens": "embed_tokens", "norm": "norm"},
-    head_modules={"head": "lm_head"},
+    head_modules={"head": "lm_head", "classifier.output": "score"},
     block="layers",
     block_modules={
         "attention_norm": "input_layernorm",

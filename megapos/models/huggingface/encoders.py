@@ -8,7 +8,7 @@ from megapos.models.huggingface.family import (
     GELU,
     OFF,
     TANH_GELU,
-    Config,
+    ConfigJson,
     Family,
     Translation,
     Values,
@@ -54,6 +54,7 @@ BERT = Family(
         "transform.dense": "cls.predictions.transform.dense",
         "transform.norm": "cls.predictions.transform.LayerNorm",
         "head": "cls.predictions",
+        "classifier.output": "classifier",
     },
     block="encoder.layer",
     block_modules={
@@ -90,7 +91,7 @@ MEGATRON_BERT = replace(  # BERT with pre-norm
 )
 
 
-def _read_position_offset(config: Config, values: Values) -> Values:
+def _read_position_offset(config: ConfigJson, values: Values) -> Values:
     """RoBERTa's positions start after its padding id. `max_position_embeddings` counts all the rows."""
     padding_id, rows = config.get("pad_token_id", 1), values["max_positions"]
     if type(padding_id) is not int or not 0 <= padding_id < rows - 1:
@@ -100,7 +101,7 @@ def _read_position_offset(config: Config, values: Values) -> Values:
     return {"position_offset": padding_id + 1, "max_positions": rows - (padding_id + 1)}
 
 
-def _write_position_offset(architecture: Architecture) -> Config:
+def _write_position_offset(architecture: Architecture) -> ConfigJson:
     offset = architecture.position_offset
     return {"pad_token_id": offset - 1, "max_position_embeddings": offset + architecture.max_positions}
 
@@ -120,6 +121,8 @@ ROBERTA = replace(
         "transform.dense": "lm_head.dense",
         "transform.norm": "lm_head.layer_norm",
         "head": "lm_head",
+        "classifier.dense": "classifier.dense",
+        "classifier.output": "classifier.out_proj",
     },
     ties={"lm_head.decoder.weight": "embeddings.tokens.weight", "lm_head.decoder.bias": "head.bias"},
 )
@@ -127,15 +130,25 @@ ROBERTA = replace(
 XLM_ROBERTA = replace(ROBERTA, model_type="xlm-roberta", class_prefix="XLMRoberta", settings=BERT.settings)
 
 
-def _read_head_bias(config: Config, values: Values) -> Values:
+def _read_head_bias(config: ConfigJson, values: Values) -> Values:
     has_bias = typed("decoder_bias", config.get("decoder_bias", True), "head_bias")
     if values["bias"] and not has_bias:
         raise ValueError("decoder_bias=false is not supported where all other layers have a bias")
     return {"head_bias": has_bias and not values["bias"]}
 
 
-def _write_head_bias(architecture: Architecture) -> Config:
+def _write_head_bias(architecture: Architecture) -> ConfigJson:
     return {"decoder_bias": architecture.has_head_bias}
+
+
+def _read_pooling(config: ConfigJson, values: Values) -> Values:
+    if (pooling := config.get("classifier_pooling", "cls")) not in ("cls", "mean"):
+        raise ValueError(f"{show('classifier_pooling', pooling)} is not supported, only cls or mean")
+    return {"mean_pooling": pooling == "mean"}
+
+
+def _write_pooling(architecture: Architecture) -> ConfigJson:
+    return {"classifier_pooling": "mean" if architecture.mean_pooling else "cls"}
 
 
 MODERNBERT = Family(
@@ -158,6 +171,7 @@ MODERNBERT = Family(
     translations=(
         windows.MODERNBERT,
         Translation(("head_bias",), ("decoder_bias",), _read_head_bias, _write_head_bias),
+        Translation(("mean_pooling",), ("classifier_pooling",), _read_pooling, _write_pooling),
     ),
     training={
         "embedding_dropout": "dropout",
@@ -178,6 +192,7 @@ MODERNBERT = Family(
         "transform.norm": "head.norm",
         "head": "decoder",
         "pooler": None,
+        "classifier.output": "classifier",
     },
     block="layers",
     block_modules={

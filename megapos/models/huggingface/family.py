@@ -8,10 +8,11 @@ from typing import Any
 import torch
 
 from megapos.layers.architecture import TRAINING_SETTINGS, Architecture
+from megapos.models.huggingface.labels import CLASS_SUFFIX, read_labels, write_labels
 from megapos.models.kinds import stock_class
 from megapos.parallel.shard import Shard, named_shards
 
-Config = dict[str, Any]
+ConfigJson = dict[str, Any]
 """The content of a `config.json`."""
 Values = dict[str, Any]
 """Some fields of an `Architecture`."""
@@ -42,8 +43,8 @@ class Translation:
 
     fields: tuple[str, ...]
     keys: tuple[str, ...]
-    read: Callable[[Config, Values], Values]
-    write: Callable[[Architecture], Config]
+    read: Callable[[ConfigJson, Values], Values]
+    write: Callable[[Architecture], ConfigJson]
 
 
 @dataclass(frozen=True)
@@ -106,11 +107,15 @@ class Family:
         """Transformers' class for the language model."""
         return self.class_prefix + self.language_model
 
+    def class_for(self, architecture: Architecture) -> str:
+        """Transformers' class for the language model, or for the classifier if there are labels."""
+        return self.class_prefix + CLASS_SUFFIX if architecture.labels else self.model_class
+
     @property
     def all_translations(self) -> tuple[Translation, ...]:
         return (self.rotary, *self.translations) if self.rotary else self.translations
 
-    def read_config(self, config: Config) -> Architecture:
+    def read_config(self, config: ConfigJson) -> Architecture:
         """The architecture that `config` describes. Raises if megapos would compute anything else."""
         for key, supported in self.required.items():
             if key in config and config[key] not in supported:
@@ -131,17 +136,18 @@ class Family:
                 raise ValueError(f"{show(key, value)} is not supported unless {first_key} is the same")
         for translation in self.all_translations:
             values |= translation.read(config, values)
-        return Architecture(**values, context=values["max_positions"]).completed()
+        return Architecture(**values, context=values["max_positions"], labels=read_labels(config)).completed()
 
-    def write_config(self, architecture: Architecture) -> Config:
+    def write_config(self, architecture: Architecture) -> ConfigJson:
         """The config of an architecture that has no `obstacles`."""
         activation = next(key for key, ours in self.activations.items() if ours == architecture.activation)
         config = {
             "model_type": self.model_type,
-            "architectures": [self.model_class],
+            "architectures": [self.class_for(architecture)],
             **{key: getattr(architecture, name) for key, (name, _) in self.settings.items()},
             **{key: getattr(architecture, name) for key, name in self.training.items()},
             self.activation_key: activation,
+            **write_labels(architecture.labels),
         }
         for translation in self.all_translations:
             config |= translation.write(architecture)
@@ -151,9 +157,8 @@ class Family:
         """The settings of a completed architecture that this family cannot express."""
         free = {name for name, _ in self.settings.values()}
         free.update(*(translation.fields for translation in self.all_translations))
-        free.update(
-            TRAINING_SETTINGS, ["position_base", "sinusoid_amplitude"]
-        )  # a table has no use for these
+        free.update(TRAINING_SETTINGS, ["labels"])
+        free.update(["position_base", "sinusoid_amplitude"])  # a table has no use for these
         derived = {"kv_heads": architecture.heads, "head_dim": architecture.hidden / architecture.heads}
         fixed = asdict(Architecture()) | derived | self.implied
         allowed = {name: [value] for name, value in fixed.items() if name not in free}
@@ -191,9 +196,8 @@ class Family:
 
 def parameter_shards(architecture: Architecture) -> dict[str, Shard]:
     """The description of each parameter of an architecture. A tied one has only its first name."""
-    if (
-        architecture.position == "sinusoid"
-    ):  # the table is no parameter, and is filled even on the meta device
+    # The table of sinusoids is no parameter, and is filled even on the meta device.
+    if architecture.position == "sinusoid":
         architecture = replace(architecture, context=1, max_positions=1)
     with torch.device("meta"):
         model = stock_class(architecture)(architecture)

@@ -20,7 +20,7 @@ from megapos.hub import Repository
 from megapos.layers.architecture import Architecture
 from megapos.models.extension import is_extension
 from megapos.models.huggingface.config import read_config
-from megapos.models.huggingface.family import Config
+from megapos.models.huggingface.family import ConfigJson
 from megapos.models.huggingface.files import (
     CONFIG,
     GENERATION_CONFIG,
@@ -54,7 +54,7 @@ class Origin:
     name: str
     revision: str | None
     repository: Repository
-    config: Config
+    config: ConfigJson
     stop_ids: tuple[int, ...]
     untrained: tuple[str, ...]
     spare: dict[str, tuple[Path, str]]
@@ -118,7 +118,7 @@ class Origin:
         return names
 
 
-def read_stop_ids(repository: Repository, config: Config) -> tuple[int, ...]:
+def read_stop_ids(repository: Repository, config: ConfigJson) -> tuple[int, ...]:
     """As in transformers, `config.json` counts only where there is no `generation_config.json`."""
     generation = repository.read_object(GENERATION_CONFIG)
     file, settings = (CONFIG, config) if generation is None else (GENERATION_CONFIG, generation)

@@ -9,7 +9,7 @@ from functools import partial
 from megapos.layers.architecture import USUAL_FAST_TURNS, USUAL_SLOW_TURNS, Architecture
 from megapos.layers.rotary import yarn_amplitude
 from megapos.models.extension import BASES, SCALING
-from megapos.models.huggingface.family import Config, Translation, Values, show, typed
+from megapos.models.huggingface.family import ConfigJson, Translation, Values, show, typed
 
 ORIGINAL = "original_max_position_embeddings"
 KEYS = ("rope_parameters", "rope_scaling", "rope_theta", "partial_rotary_factor", ORIGINAL)
@@ -22,14 +22,14 @@ LAYER_BASES = {
 }
 
 
-def _object(config: Config, key: str) -> Config:
+def _object(config: ConfigJson, key: str) -> ConfigJson:
     settings = config.get(key) or {}
     if not isinstance(settings, dict):
         raise ValueError(f"{show(key, settings)} must be an object")
     return settings
 
 
-def _read_scaling(key: str, rope: Config, max_positions: int) -> Values:
+def _read_scaling(key: str, rope: ConfigJson, max_positions: int) -> Values:
     """`rope` holds the settings that the config has under `key`."""
     try:
         return _scaling(rope, max_positions)
@@ -37,7 +37,7 @@ def _read_scaling(key: str, rope: Config, max_positions: int) -> Values:
         raise ValueError(f"{show(key, rope)} is not supported: {error}") from None
 
 
-def _scaling(rope: Config, max_positions: int) -> Values:
+def _scaling(rope: ConfigJson, max_positions: int) -> Values:
     if any(isinstance(value, dict) for value in rope.values()):
         raise ValueError("this family's layers must all have the same rotary positions")
     kind = rope.get("rope_type", rope.get("type", "default"))
@@ -66,7 +66,7 @@ def _scaling(rope: Config, max_positions: int) -> Values:
     return {} if changes_nothing else values
 
 
-def _amplitude(rope: Config, factor: float) -> float:
+def _amplitude(rope: ConfigJson, factor: float) -> float:
     if rope.get("attention_factor") is not None:
         return typed("attention_factor", rope["attention_factor"], "rotary_amplitude")
     if rope.get("mscale") and rope.get("mscale_all_dim"):
@@ -75,7 +75,7 @@ def _amplitude(rope: Config, factor: float) -> float:
     return yarn_amplitude(factor)
 
 
-def _write_scaling(architecture: Architecture) -> Config:
+def _write_scaling(architecture: Architecture) -> ConfigJson:
     kind = architecture.rotary_scaling
     if kind == "none":
         return {}
@@ -88,7 +88,7 @@ def _write_scaling(architecture: Architecture) -> Config:
     return {"rope_scaling": rope}
 
 
-def _read(config: Config, values: Values, base_key: str, share_key: str, usual_share: float) -> Values:
+def _read(config: ConfigJson, values: Values, base_key: str, share_key: str, usual_share: float) -> Values:
     """Nested settings win over those at the top, but for the original positions."""
     key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
     rope = _object(config, key)
@@ -100,23 +100,23 @@ def _read(config: Config, values: Values, base_key: str, share_key: str, usual_s
     return {"position_base": base, "rotary_share": share} | _read_scaling(key, rope, values["max_positions"])
 
 
-def _read_whole_heads(config: Config, values: Values) -> Values:
+def _read_whole_heads(config: ConfigJson, values: Values) -> Values:
     found = _read(config, values, "rope_theta", "partial_rotary_factor", 1.0)
     if (share := found["rotary_share"]) != 1:
         raise ValueError(f"{show('partial_rotary_factor', share)} is not supported, only 1.0")
     return found
 
 
-def _write_whole_heads(architecture: Architecture) -> Config:
+def _write_whole_heads(architecture: Architecture) -> ConfigJson:
     return {"rope_theta": architecture.position_base} | _write_scaling(architecture)
 
 
-def _write_part_of_heads(architecture: Architecture) -> Config:
+def _write_part_of_heads(architecture: Architecture) -> ConfigJson:
     config = {"rotary_emb_base": architecture.position_base, "rotary_pct": architecture.rotary_share}
     return config | _write_scaling(architecture)
 
 
-def _read_by_layer(config: Config, values: Values) -> Values:
+def _read_by_layer(config: ConfigJson, values: Values) -> Values:
     key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
     by_layer, bases, scalings = _object(config, "rope_parameters"), {}, []
     if by_layer.keys() - LAYER_BASES.keys():
@@ -132,7 +132,7 @@ def _read_by_layer(config: Config, values: Values) -> Values:
     return bases | scalings[0]
 
 
-def _write_by_layer(architecture: Architecture) -> Config:
+def _write_by_layer(architecture: Architecture) -> ConfigJson:
     local_base = architecture.window_position_base or architecture.position_base
     config = {"global_rope_theta": architecture.position_base, "local_rope_theta": local_base}
     return config | _write_scaling(architecture)

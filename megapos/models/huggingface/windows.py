@@ -1,13 +1,13 @@
 """Sliding windows in a `config.json`: how wide they are, and which layers have one."""
 
 from megapos.layers.architecture import Architecture
-from megapos.models.huggingface.family import Config, Translation, Values, show, typed
+from megapos.models.huggingface.family import ConfigJson, Translation, Values, show, typed
 
 FIELDS = ("window", "window_pattern")
 LETTERS = {"sliding_attention": "L", "full_attention": "G"}
 
 
-def _stated_letters(config: Config, layers: int) -> str | None:
+def _stated_letters(config: ConfigJson, layers: int) -> str | None:
     """A letter for each layer, if the config lists them."""
     if (types := config.get("layer_types")) is None:
         return None
@@ -34,7 +34,7 @@ def has_one_layer_type(architecture: Architecture) -> bool:
     return len(set(_layer_types(architecture))) == 1
 
 
-def _causal_window(config: Config, values: Values, letters: str) -> Values:
+def _causal_window(config: ConfigJson, values: Values, letters: str) -> Values:
     """A window that covers all positions is none."""
     if (stated := config.get("sliding_window", 4096)) is None or "L" not in letters:
         return {}
@@ -43,19 +43,19 @@ def _causal_window(config: Config, values: Values, letters: str) -> Values:
     return {"window": window, "window_pattern": _shortest_pattern(letters)}
 
 
-def _read_mistral(config: Config, values: Values) -> Values:
+def _read_mistral(config: ConfigJson, values: Values) -> Values:
     return _causal_window(config, values, _stated_letters(config, values["layers"]) or "L")
 
 
-def _write_mistral(architecture: Architecture) -> Config:
+def _write_mistral(architecture: Architecture) -> ConfigJson:
     return {"sliding_window": architecture.window_of(0) or None}
 
 
-def _write_ministral(architecture: Architecture) -> Config:
+def _write_ministral(architecture: Architecture) -> ConfigJson:
     return {"sliding_window": architecture.window or None, "layer_types": _layer_types(architecture)}
 
 
-def _read_qwen(config: Config, values: Values) -> Values:
+def _read_qwen(config: ConfigJson, values: Values) -> Values:
     """Without `layer_types`, the layers from `max_window_layers` on have the window."""
     if not config.get("use_sliding_window"):
         return {}
@@ -66,11 +66,11 @@ def _read_qwen(config: Config, values: Values) -> Values:
     return _causal_window(config, values, letters)
 
 
-def _write_qwen(architecture: Architecture) -> Config:
+def _write_qwen(architecture: Architecture) -> ConfigJson:
     return {"use_sliding_window": True} | _write_ministral(architecture) if architecture.window else {}
 
 
-def _read_modernbert(config: Config, values: Values) -> Values:
+def _read_modernbert(config: ConfigJson, values: Values) -> Values:
     """`local_attention` counts the tokens on both sides together, and `sliding_window` those on one."""
     if (letters := _stated_letters(config, values["layers"])) is None:
         period = typed("global_attn_every_n_layers", config.get("global_attn_every_n_layers", 3), "layers")
@@ -84,13 +84,13 @@ def _read_modernbert(config: Config, values: Values) -> Values:
     return {"window": each_side + 1, "window_pattern": _shortest_pattern(letters)}
 
 
-def _write_modernbert(architecture: Architecture) -> Config:
+def _write_modernbert(architecture: Architecture) -> ConfigJson:
     types = _layer_types(architecture)
     global_layers = [layer for layer, one in enumerate(types) if one == "full_attention"]
     period = global_layers[1] if len(global_layers) > 1 else len(types)
     # Transformers 4 knows only the period. Where there is none, null makes it fail rather than guess.
     is_periodic = global_layers == list(range(0, len(types), period))
-    config: Config = {"layer_types": types, "global_attn_every_n_layers": period if is_periodic else None}
+    config: ConfigJson = {"layer_types": types, "global_attn_every_n_layers": period if is_periodic else None}
     if architecture.window:
         config["local_attention"] = max(2 * (architecture.window - 1), 1)
     return config

@@ -13,10 +13,11 @@ from megapos.data.tokenizer import Tokenizer
 from megapos.hub import Repository
 from megapos.layers.architecture import Architecture
 from megapos.layers.sinusoid import sinusoid_encoding
-from megapos.models.extension import CHANGEABLE
+from megapos.models.extension import BASES, SCALING, SIZES
+from megapos.models.huggingface import labels
 from megapos.models.huggingface.config import read_config
 from megapos.models.huggingface.families import FAMILIES
-from megapos.models.huggingface.family import Config, Family, parameter_shards
+from megapos.models.huggingface.family import ConfigJson, Family, parameter_shards
 from megapos.models.huggingface.files import (
     CONFIG,
     GENERATION_CONFIG,
@@ -55,7 +56,7 @@ def export(
     family = _counterpart(architecture, origin)
     ours = _checked(architecture, tensors)
     dtype = dtype or ours["embeddings.tokens.weight"].dtype
-    left_out = _still_untrained(ours, origin)
+    left_out = set() if architecture.labels else _still_untrained(ours, origin)
     gained = set(origin.untrained if origin else ()) - left_out
     kept = {name: tensor for name, tensor in ours.items() if name.partition(".")[0] not in left_out}
     for name in [name for name in kept if not family.their_names(name)]:  # the pooler of a ModernBERT
@@ -65,12 +66,13 @@ def export(
     weights = _their_tensors(family, architecture, kept, dtype)
     metadata = {"format": "pt"}
     if origin:
-        for name, tensor in origin.spare_tensors().items():
+        has_same_head = architecture.labels == labels.read_labels(origin.config)
+        for name, tensor in origin.spare_tensors().items() if has_same_head else ():
             weights.setdefault(name, tensor.to(dtype) if tensor.is_floating_point() else tensor)
         if origin.revision:  # a folder's path stays private
             metadata |= {"base_model": origin.name, "base_revision": origin.revision}
     config = _config(family, architecture, origin, dtype)
-    if gained & {"transform", "head"}:  # a BERT has gained a masked-LM head
+    if gained & {"transform", "head"} and not architecture.labels:  # a BERT has gained a masked-LM head
         config["architectures"] = [family.model_class]
 
     with whole_folder(folder) as draft:
@@ -80,15 +82,21 @@ def export(
             write_object(draft / CONFIG, config)
         if tokenizer:
             tokenizer.save(draft)  # it reads the config, to suit the model
-        if tokenizer and (origin is None or architecture.kind == "gpt"):
+        if tokenizer and architecture.labels and architecture.is_causal:
+            _name_padding(draft, tokenizer)
+        elif tokenizer and (origin is None or architecture.kind == "gpt"):
             _stop_at(draft, tokenizer.end_of_text_id, origin)
         if origin:
             _lift_length_limit(draft, read_config(origin.config)[1].max_positions, architecture.max_positions)
+        if tokenizer and architecture.labels:
+            _cut_as_in_training(draft, architecture.context)
         write_tensors(draft / WEIGHTS, weights, metadata)
     return family
 
 
-def _config(family: Family, architecture: Architecture, origin: Origin | None, dtype: torch.dtype) -> Config:
+def _config(
+    family: Family, architecture: Architecture, origin: Origin | None, dtype: torch.dtype
+) -> ConfigJson:
     config, dtype_name = family.write_config(architecture), str(dtype).removeprefix("torch.")
     if origin is None or origin.config["model_type"] != family.model_type:
         # Left out, these would default to the ids of the family's first tokenizer.
@@ -98,7 +106,10 @@ def _config(family: Family, architecture: Architecture, origin: Origin | None, d
     imported = family.write_config(source)
     changed = {key: value for key, value in config.items() if value != imported.get(key)}
     changed |= {alias: changed[key] for alias, key in family.aliases.items() if key in changed}
-    if any(getattr(architecture, name) != getattr(source, name) for name in CHANGEABLE):
+    if architecture.labels != source.labels:
+        kept = {key: value for key, value in kept.items() if key not in labels.KEYS}
+        changed |= labels.write_labels(architecture.labels)
+    if any(getattr(architecture, name) != getattr(source, name) for name in (*SIZES, *BASES, *SCALING)):
         for translation in family.all_translations:  # any key that stayed might contradict the new ones
             kept = {key: value for key, value in kept.items() if key not in translation.keys}
             changed |= translation.write(architecture)
@@ -115,6 +126,26 @@ def _lift_length_limit(folder: Path, old_positions: int, new_positions: int) -> 
         limit = settings.get("model_max_length")
         if isinstance(limit, int) and limit < new_positions:
             write_object(folder / tokenizer_files.CONFIG, settings | {"model_max_length": new_positions})
+
+
+def _update(path: Path, settings: ConfigJson) -> None:
+    write_object(path, (Repository(str(path.parent)).read_object(path.name) or {}) | settings)
+
+
+def _cut_as_in_training(folder: Path, context: int) -> None:
+    """With `truncation=True`, transformers then cuts a classifier's texts where training did."""
+    _update(folder / tokenizer_files.CONFIG, {"model_max_length": context})
+
+
+def _name_padding(folder: Path, tokenizer: Tokenizer) -> None:
+    """In transformers a decoder classifies by its last token that is not padding, and needs one to batch."""
+    token = tokenizer.files.named_tokens.get("pad_token", tokenizer.end_of_text)
+    ids = tokenizer.encode(token)
+    is_usable = len(ids) == 1 and ids[0] in tokenizer.special_ids and ids[0] not in tokenizer.closing_ids
+    is_usable &= token in tokenizer.added_tokens
+    _update(folder / CONFIG, {"pad_token_id": ids[0] if is_usable else None})
+    if is_usable:
+        _update(folder / tokenizer_files.CONFIG, {"pad_token": token})
 
 
 def _stop_at(folder: Path, end_of_text_id: int, origin: Origin | None) -> None:
