@@ -12,6 +12,7 @@ from megapos.layers.linear import ColumnParallelLinear, RowParallelLinear
 from megapos.layers.masks import extended_attention_mask, position_ids
 from megapos.layers.sinusoid import SinePositionalEmbedding, sinusoid_encoding
 from megapos.models.bert import BERT
+from megapos.models.classifier import Classifier
 from megapos.models.generation import generate
 from megapos.models.gpt import GPT
 from megapos.models.loss import Loss, add_to_loss
@@ -32,6 +33,7 @@ __all__ = [
     "Architecture",
     "Attention",
     "Batch",
+    "Classifier",
     "ColumnParallelLinear",
     "Grid",
     "Loss",

@@ -1,4 +1,4 @@
-"""Gives a trained model a longer context, other rotary positions or new tokens."""
+"""Gives a trained model a longer context, other rotary positions, new tokens or another head."""
 
 from collections.abc import Mapping
 from dataclasses import fields, replace
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from megapos.layers.architecture import TRAINING_SETTINGS, Architecture
+from megapos.models.classifier import modules_from_language_model
 from megapos.models.stacked import Stacked
 
 SIZES = ("vocab_size", "max_positions")
@@ -20,7 +21,7 @@ SCALING = (
     "rotary_fast_turns",
     "rotary_amplitude",
 )
-CHANGEABLE = (*SIZES, *BASES, *SCALING)
+CHANGEABLE = (*SIZES, *BASES, *SCALING, "labels", "mean_pooling")
 """The settings in which a model may differ from the one whose weights it starts from."""
 
 TOKEN_TABLES = ("embeddings.tokens.weight", "head.weight", "head.bias")
@@ -76,8 +77,14 @@ def extended_tensors(
     - A new token gets the mean row. Its logit is then the mean logit, and it takes almost no probability from
       the others. A row of zeros could take all of it, since a model's logits may all lie far below zero.
     - New positions repeat the learned ones, so that neighbours relate to each other as they did.
+    - With other labels, the old head is left out, and the caller must start the new one fresh.
     """
     tensors = dict(tensors)
+    if architecture.labels != trained.labels:
+        left_out = {"classifier"}
+        if architecture.labels:
+            left_out |= {"head", "transform", "pooler"}.difference(modules_from_language_model(architecture))
+        tensors = {name: tensor for name, tensor in tensors.items() if name.partition(".")[0] not in left_out}
     if new_tokens := architecture.vocab_size - trained.vocab_size:
         for name in tensors.keys() & TOKEN_TABLES:
             mean = _mean_row(tensors[name])

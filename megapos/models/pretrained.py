@@ -14,7 +14,9 @@ from megapos.layers.named_draws import fill_blank, named_draws, works_on_meta
 from megapos.layers.parts import Parts
 from megapos.models import own_format
 from megapos.models.extension import CHANGEABLE, extended
+from megapos.models.huggingface.family import parameter_shards
 from megapos.models.huggingface.files import CONFIG, INDEX, WEIGHTS
+from megapos.models.huggingface.reader import untrained_tensor
 from megapos.models.kinds import stock_class
 from megapos.models.run_source import RunSource
 from megapos.models.source import ORIGIN, HuggingFaceSource, Source
@@ -91,7 +93,7 @@ def load_pretrained(
         model_class, parts: the user's classes, which a run needs if it had `model._target_` or
             `model.parts`, as in `parts={"mlp": Experts}`. They get the arguments that the run recorded.
         options: go to the model, such as `sequence_parallel` and `recompute`. Those that extend it, such as
-            a larger `vocab_size` or `context`, go to `megapos.models.extension.extended`.
+            other `labels` or a larger `context`, go to `megapos.models.extension.extended`.
     """
     source = source if isinstance(source, Source) else open_source(source)
     changes = {name: options.pop(name) for name in (*CHANGEABLE, "context") if name in options}
@@ -110,7 +112,12 @@ def load_pretrained(
     with named_draws(source.seed), torch.device("meta" if works_on_meta(chosen) else "cpu"):
         model = build(architecture, group=group, **options)
     fill_blank(model.to(dtype), "", torch.device(device), seed=None)
-    load_full_state_dict(model, source.tensors_for(architecture))
+    tensors = source.tensors_for(architecture)
+    if architecture.labels != source.architecture.labels:  # the head is new
+        shapes = {name: shard.shape for name, shard in parameter_shards(architecture).items()}
+        fresh = {name: untrained_tensor(name, shapes[name]) for name in shapes if name not in tensors}
+        tensors = {**tensors, **fresh}
+    load_full_state_dict(model, tensors)
     if not hasattr(model, "architecture"):
         vars(model)["architecture"] = architecture
     return model.eval()

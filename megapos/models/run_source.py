@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import fields
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, get_origin
 
 from megapos.checkpoint import MANIFEST, Checkpoint, DamagedError, checkpoint_folders
 from megapos.data.config import DataConfig
@@ -141,9 +141,9 @@ def stored_architecture(settings: Any) -> Architecture:
     """From the section `model` of a stored config. A setting that is newer than it has its default."""
     if not isinstance(settings, dict):
         raise ValueError("the config has no model")
-    values = {field.name: settings.get(field.name, field.default) for field in fields(Architecture)}
+    values = {name: settings.get(name, default) for name, default in vars(Architecture()).items()}
     for name, value in values.items():
-        expected = FIELD_TYPES[name]
+        expected = get_origin(FIELD_TYPES[name]) or FIELD_TYPES[name]
         if type(value) is not expected and (type(value), expected) != (int, float):
             raise ValueError(f"model.{name}={value!r} is not of type {expected.__name__}")
         if expected is int and value > LARGEST_SIZE:

@@ -55,7 +55,7 @@ def main(argv: list[str]) -> None:
         family = export(
             source.architecture, tensors, args.out, tokenizer=tokenizer, dtype=dtype, origin=origin
         )
-        print(f"wrote {source.name} to {args.out} as a {family.model_class}{missing}")
+        print(f"wrote {source.name} to {args.out} as a {family.class_for(source.architecture)}{missing}")
     if comparison:
         print(_verdict(source, comparison))
 

@@ -9,8 +9,8 @@ import math
 from dataclasses import dataclass
 
 from megapos.layers.architecture import Architecture
-from megapos.layers.attention import SHORT
 from megapos.layers.fused_loss import chunk_rows, scratch_elements
+from megapos.layers.kernels import SHORT
 from megapos.parallel.shard import shard_range
 
 from ..settings.config import Config
