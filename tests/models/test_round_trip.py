@@ -120,6 +120,16 @@ def test_a_bert_keeps_its_other_heads_and_gains_only_one_that_was_trained(tmp_pa
     assert tuned.config.architectures == [name if name == "BertForPreTraining" else "BertForMaskedLM"]
 
 
+def test_the_pooler_that_modernbert_lacks_is_left_out_unless_it_was_trained(tmp_path, caplog):
+    saved("modernbert", tmp_path / "in")
+    source = open_source(tmp_path / "in")
+    assert "untrained" not in caplog.text
+    state = full_state_dict(load_pretrained(source))
+    state["pooler.weight"] += 0.01
+    with pytest.raises(ValueError, match=r"no place for pooler\.weight, which has been trained"):
+        export(source.architecture, state, tmp_path / "out", origin=source.origin)
+
+
 def test_what_training_changed_is_written(tmp_path):
     saved("gpt2", tmp_path / "in")
     edit_config(tmp_path / "in", eos_token_id=2, torch_dtype="float32", attn_pdrop=0.3)

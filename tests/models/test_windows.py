@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from megapos.train.settings.costs import keys_seen
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -75,6 +76,15 @@ def test_flex_attention_visits_only_the_blocks_that_the_window_touches(kind, rea
         visited = attention.block_mask(torch.zeros(1, 512), kind == "gpt", 5).to_dense()[0, 0]
     assert_close(actual, dense_attention(*heads, kind, 5, real, documents))
     assert torch.equal(visited.bool(), torch.ones(4, 4).triu(-1).tril(0 if kind == "gpt" else 1).bool())
+
+
+@pytest.mark.parametrize("kind", ["gpt", "bert"])
+def test_the_count_of_operations_follows_the_keys_that_are_seen(kind):
+    architecture = Architecture(kind=kind, vocab_size=9, context=LENGTH, window=100, window_pattern="GL")
+    distance = INDEX[:, None] - INDEX
+    for layer, window in enumerate([LENGTH, 100]):
+        visible = (distance.abs() < window) & ((distance >= 0) | (kind == "bert"))
+        assert keys_seen(architecture, layer) == pytest.approx(visible.sum().item() / LENGTH, abs=1)
 
 
 class Elements(TorchDispatchMode):
