@@ -215,6 +215,11 @@ class Architecture:
             rotary_original_positions=original or math.ceil(self.max_positions / factor),
         )
 
+    @property
+    def is_causal(self) -> bool:
+        """Whether each position predicts the next token from those before it, rather than a masked one."""
+        return self.kind == "gpt"
+
     def check_tensor_size(self, size: int) -> None:
         """Attention is split by whole heads."""
         if self.kv_heads not in (0, self.heads):

@@ -11,7 +11,7 @@ from contextlib import suppress
 import torch.distributed as dist
 
 from megapos.checkpoint import Checkpoint, DamagedError
-from megapos.data.dataset import Dataset
+from megapos.tasks.task import TaskData
 
 from ..settings import hardware
 from ..settings.config import Config
@@ -21,7 +21,7 @@ from .outcome import resume_command
 from .progress import DivergedError, Progress
 from .resolve import usual_learning_rate
 
-# fp16 skips a few steps in a row while it finds its loss scale. This many are no longer that.
+# fp16 skips a few steps in a row while it finds its loss scale. A run that skips this many is stuck.
 STUCK_STEPS = 10
 
 
@@ -30,11 +30,12 @@ def require_finite(val_loss: float, step: int) -> None:
         raise DivergedError(f"the validation loss is {val_loss} after step {step}")
 
 
-def is_worth_saving(progress: Progress, data: Dataset, val_loss: float | None, is_leaving: bool) -> bool:
-    """False while the run is stuck but may yet recover. It raises where the run cannot."""
+def is_worth_saving(progress: Progress, data: TaskData, val_loss: float | None, is_leaving: bool) -> bool:
+    """False while the run is stuck but may yet recover. Raises `DivergedError` if it cannot recover."""
     if not progress.engine.has_finite_weights():
         raise DivergedError(f"the weights are not finite after step {progress.step}")
-    if progress.failed_in_a_row and val_loss is None:  # is it this batch and this loss scale, or the weights?
+    if progress.failed_in_a_row and val_loss is None:
+        # The last batch or the loss scale may be to blame. Validation shows whether the weights are.
         require_finite(feed.validate(progress.engine, data)["val_loss"], progress.step)
     if progress.engine.update.loss_scale < 1:  # it halves at each overflow, and gradients now round to zero
         raise DivergedError(
@@ -52,9 +53,9 @@ def _step_before(resumed: Checkpoint, run: RunFolder, config: Config) -> int:
     """
 
     def updates(checkpoint: Checkpoint) -> int:
-        return checkpoint.step - checkpoint.manifest["skipped_steps"]
+        return checkpoint.step - checkpoint.manifest.skipped_steps
 
-    if resumed.manifest["config"]["train"]["precision"] == config.train.precision:
+    if resumed.manifest.config["train"]["precision"] == config.train.precision:
         for step, folder in run.saved_steps().items():
             with suppress(DamagedError):
                 if updates(Checkpoint.open(folder)) < updates(resumed):
@@ -73,8 +74,8 @@ def retreat(error: DivergedError, config: Config, progress: Progress, resumed: C
         run.set_aside_after(last_kept, "diverged")
     dist.barrier()  # a rank that failed sooner would end the job before that
 
-    rate = min(config.optim.peak_lr / 10, usual_learning_rate(config))
-    remedy, command = "lower optim.lr", f"{resume_command(config)} optim.lr={rate:.3g}"
+    learning_rate = min(config.optim.peak_lr / 10, usual_learning_rate(config))
+    remedy, command = "lower optim.lr", f"{resume_command(config)} optim.lr={learning_rate:.3g}"
     if config.train.precision == "fp16":  # healthy weights may still be at the edge of its range
         remedy += ", or use train.precision=bf16 or fp32"
         command += f" train.precision={hardware.fast_precision(config.train.device)}"
