@@ -1,5 +1,6 @@
 """`fit` trains from Python, in this process or on ranks, and leaves its caller as it was."""
 
+import gc
 import io
 import os
 import random
@@ -48,6 +49,18 @@ class Mine(GPT):
 class MyAdamW(torch.optim.AdamW):
     def __init__(self, groups, lr):
         super().__init__(groups, lr=lr, betas=(0.9, 0.95))
+
+class Counting:
+    def __len__(self):
+        return 200
+
+    def __getitem__(self, index):
+        return list(range(index, index + 10))
+
+class StopEarly:
+    def on_step(self, run, metrics):
+        if run.step == 2:
+            run.stop()
 """
 MINE = ["model._target_=__main__.Mine", "optim._target_=__main__:MyAdamW"]
 
@@ -90,6 +103,24 @@ def test_a_scripts_classes_train_as_a_plain_loop_does_and_the_caller_is_unchange
     assert_same_run(results(result.run_dir), expected)
     assert f"größe {place}" in output.getvalue()
     assert fit("run_dir=run") == result
+
+
+@pytest.mark.parametrize("zero", [0, 3])
+def test_nothing_of_a_run_stays_in_the_callers_memory(tiny, zero):
+    def parameters():
+        gc.collect()
+        return sum(issubclass(type(one), torch.nn.Parameter) for one in gc.get_objects())
+
+    before = parameters()
+    fit(*tiny, f"parallel.zero={zero}", "train.steps=1")
+    assert parameters() <= before
+
+
+def test_a_scripts_dataset_and_callback_reach_the_ranks_and_an_early_stop_is_a_result(tiny):
+    own = ["data._target_=__main__.Counting", "callbacks=[{_target_:__main__.StopEarly}]"]
+    one, two = (fit(*tiny[2:], *own, f"parallel.data={size}") for size in (1, 2))
+    assert (one.step, two.step) == (2, 2)
+    assert two.val_loss == pytest.approx(one.val_loss, abs=1e-5)
 
 
 def test_a_spawned_rank_gets_the_scripts_classes_too(script, monkeypatch):
@@ -228,7 +259,7 @@ def examples(language):
 
 
 def test_the_manuals_examples_run_in_a_notebook(tmp_path):
-    from jupyter_client.manager import start_new_kernel  # not at the top, where every rank would import it
+    from jupyter_client import KernelManager  # not at the top, where every rank would import it
 
     def run(code):
         texts = []
@@ -239,8 +270,12 @@ def test_the_manuals_examples_run_in_a_notebook(tmp_path):
         return "".join(texts)
 
     homes = dict.fromkeys(["XDG_CACHE_HOME", "IPYTHONDIR"], str(tmp_path))
-    kernel, client = start_new_kernel(startup_timeout=120, cwd=str(tmp_path), env=os.environ | homes)
+    kernel = KernelManager(transport="ipc", ip=str(tmp_path / "k"))  # another test could take a TCP port
+    kernel.start_kernel(cwd=str(tmp_path), env=os.environ | homes)
+    client = kernel.client()
     try:
+        client.start_channels()
+        client.wait_for_ready(timeout=120)
         shrunk = '"train.steps=2", "data.val_samples=2", "log.tensorboard=false", "train.precision=fp32"'
         on_one_rank, on_two = (
             run(code.replace('"train.steps=20"', shrunk)) for code in examples("python")[:2]

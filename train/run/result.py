@@ -11,6 +11,6 @@ class Result:
     step: int
     """The step that was saved last."""
     val_loss: float | None
-    """The validation loss after that step, or None if the run stopped early at a step without one."""
+    """The validation loss after that step, or None if a signal stopped the run at a step without one."""
     stop_signal: int = 0
     """The number of the signal that stopped the run, or 0."""
