@@ -2,7 +2,6 @@
 
 import copy
 import importlib.util
-import inspect
 import shlex
 from collections.abc import Collection
 from dataclasses import asdict, replace
@@ -15,12 +14,14 @@ from megapos.data.tokenizer import load_tokenizer
 from megapos.layers.architecture import TRAINING_SETTINGS, Architecture, divisors, require_divisor
 from megapos.layers.parts import PART_NAMES
 from megapos.models.extension import CHANGEABLE, extended
+from megapos.tasks.registry import task_for
 
 from ..engine.model import layout_obstacle
 from ..engine.survey import survey_model
 from ..settings import costs, hardware
 from ..settings.config import DERIVED, Config, ModelConfig, ParallelConfig
-from ..settings.importing import import_class
+from ..settings.importing import check_arguments, import_class
+from .opening import data_request
 from .planner import Planner
 
 if TYPE_CHECKING:
@@ -69,10 +70,16 @@ def resolve_training(config: Config, launched: int = 0) -> Config:
 
 
 def resolve_model(config: Config, stated: Collection[str] = ()) -> None:
-    """Complete `config.model`, from its source if it has one."""
+    """Complete `config.model`, from any source, and take the task's values for what is unset."""
+    defaults = Config().settings()
+    given = {
+        key: value for key, value in config.settings().items() if key in stated or value != defaults[key]
+    }
     if config.model.init_from is not None:
         _adopt_source(config, stated)
     config.model.vocab_size = config.model.vocab_size or tokenizer_for(config.data).vocab_size
+    usual = task_for(config.task, config.model).usual_settings(lambda: data_request(config), given)
+    vars(config).update(vars(config.changed({key: usual[key] for key in usual.keys() - given.keys()})))
     config.model = config.model.completed()
 
 
@@ -138,19 +145,17 @@ def _adopt_classes(model: ModelConfig, source: "Source") -> None:
 
 
 def check_targets(config: Config) -> None:
-    """Refuse a class that cannot be imported, that does not take its `args`, or that replaces no part."""
+    """Refuse a class that cannot be imported, that does not fit its `args`, or that replaces no part."""
     model, optim = config.model, config.optim
     if unknown := model.parts.keys() - set(PART_NAMES):
         raise ValueError(f"there is no part {min(unknown)!r}; the parts are {', '.join(PART_NAMES)}")
     arguments = {"model": model.args, "optim": optim.args}
     arguments |= {f"model.parts.{name}": part.get("args", {}) for name, part in model.parts.items()}
     for key, target in config.targets().items():
-        args = arguments.get(key, {})
-        signature = inspect.signature(import_class(f"{key}._target_=", target))
-        try:
-            signature.bind_partial(**args)
-        except TypeError as error:
-            raise ValueError(f"{target} does not take {key}.args={args} ({error}); change either") from None
+        if key in arguments:
+            check_arguments(key, target, arguments[key])
+        else:
+            import_class(f"{key}._target_=", target)
 
 
 def check_stated_layout(config: Config) -> None:

@@ -36,6 +36,18 @@ class ModelConfig(Architecture):
 
 
 @dataclass
+class LoraConfig:
+    rank: int = 0
+    """The rank of the low-rank adapters, which train in place of the model's weights. 0 is off."""
+    alpha: float | None = None
+    """The adapters are scaled by `alpha / rank`. None is twice the rank."""
+    targets: list[str] = field(default_factory=list)
+    """The layers to adapt, such as `attention.*` or `q_proj`. By default, all linear ones but the head."""
+    train: list[str] = field(default_factory=list)
+    """Patterns of the names of further parameters that train, such as `*norm*`."""
+
+
+@dataclass
 class OptimConfig:
     name: str = "adamw"
     """`adamw`, or `muon` for the hidden matrices with AdamW for the rest."""
@@ -169,6 +181,7 @@ class LogConfig:
 class Config:
     model: ModelConfig = field(default_factory=ModelConfig)
     data: DataConfig = field(default_factory=DataConfig)
+    lora: LoraConfig = field(default_factory=LoraConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
