@@ -14,6 +14,7 @@ from megapos.layers.sinusoid import SinePositionalEmbedding, sinusoid_encoding
 from megapos.models.bert import BERT
 from megapos.models.generation import generate
 from megapos.models.gpt import GPT
+from megapos.models.lora import add_lora, merge_lora
 from megapos.models.loss import Loss, add_to_loss
 from megapos.models.pretrained import load_pretrained
 from megapos.optim.clipping import clip_grad_norm_
@@ -42,6 +43,7 @@ __all__ = [
     "SinePositionalEmbedding",
     "VocabParallelEmbedding",
     "VocabParallelHead",
+    "add_lora",
     "add_to_loss",
     "clip_grad_norm_",
     "extended_attention_mask",
@@ -52,6 +54,7 @@ __all__ = [
     "load_full_state_dict",
     "load_pretrained",
     "load_sharded",
+    "merge_lora",
     "named_shards",
     "position_ids",
     "save_sharded",

@@ -39,49 +39,70 @@ class _Linear(torch.autograd.Function):
 
     It keeps only the slice and the parameter itself for the backward pass, never a gathered or cast copy,
     which would undo the savings of sequence parallelism and ZeRO-3. The input's gradient travels while the
-    weight's is computed.
+    weight's is computed. With an adapter's factors, the weight counts as `weight + scale * b @ a`.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, group: Group, sequence_parallel: bool
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        a: Tensor | None,
+        b: Tensor | None,
+        scale: float,
+        group: Group,
+        sequence_parallel: bool,
     ) -> Tensor:
-        ctx.save_for_backward(x, weight)
         ctx.group, ctx.sequence_parallel, ctx.find_sum = group, sequence_parallel, sum_finder(weight)
+        ctx.scale = scale
         if group_size(group) > 1:
             ctx.gradient_flow = (
                 collectives.NEVER_REPLICATED if sequence_parallel else collectives.FROM_REPLICATED
             )
         whole = collectives.all_gather(x, group, -2) if sequence_parallel else x
         y = F.linear(whole, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
+        narrow = None
+        if a is not None and b is not None:
+            narrow = _as_rows(whole) @ a.to(x.dtype).T
+            y = _as_rows(y).addmm_(narrow, b.to(x.dtype).T, alpha=scale).view(y.shape)
+        ctx.save_for_backward(x if weight.requires_grad or a is not None else None, weight, a, b, narrow)
         return y.detach()  # autograd forbids changing a view made here in place
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         if group_size(ctx.group) > 1:
             collectives.forbid_second_derivative()
-        x, weight = ctx.saved_tensors
+        x, weight, a, b, narrow = ctx.saved_tensors
         needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
         rows = _as_rows(grad)
-        if ctx.sequence_parallel and torch.compiler.is_compiling():
-            # Unless this gather depends on `grad`, the compiler keeps the forward pass's result in its place.
-            x = torch.where(rows[:1, :1].any(), x, x)
-        if needs_weight:
+        if x is not None:
+            if ctx.sequence_parallel and torch.compiler.is_compiling():
+                # Unless this gather depends on `grad`, the compiler keeps the forward pass's result for it.
+                x = torch.where(rows[:1, :1].any(), x, x)
             whole = collectives.start_all_gather(x, ctx.group if ctx.sequence_parallel else None, -2)
+        if a is not None:
+            collectives.forbid_second_derivative()
+            grad_narrow = rows @ b.to(grad.dtype) * ctx.scale
         if needs_x:
-            partial = grad @ weight.to(x.dtype)
+            partial = grad @ weight.to(grad.dtype)
+            if a is not None:
+                partial = _as_rows(partial).addmm_(grad_narrow, a.to(grad.dtype)).view(partial.shape)
             if ctx.sequence_parallel:
                 grad_x = collectives.start_reduce_scatter(partial, ctx.group, -2)
             else:
                 grad_x = collectives.start_all_reduce(partial, ctx.group)
-        grad_weight = grad_bias = None
+        grad_weight = grad_bias = grad_a = grad_b = None
+        inputs: Any = None if x is None else _as_rows(whole())
         if needs_weight and ctx.find_sum is not None and (total := ctx.find_sum()) is not None:
-            add_product(total, rows.T, _as_rows(whole()))
+            add_product(total, rows.T, inputs)
         elif needs_weight:
-            grad_weight = rows.T @ _as_rows(whole())
+            grad_weight = rows.T @ inputs
         if needs_bias:  # a sum over many tokens may be beyond fp16's range
             grad_bias = rows.sum(0, dtype=torch.float32 if rows.dtype == torch.float16 else None)
-        return grad_x() if needs_x else None, grad_weight, grad_bias, None, None
+        if a is not None:
+            grad_a, grad_b = grad_narrow.T @ inputs, rows.T @ narrow * ctx.scale
+        return grad_x() if needs_x else None, grad_weight, grad_bias, grad_a, grad_b, None, None, None
 
 
 def _as_rows(tensor: Tensor) -> Tensor:
@@ -105,6 +126,12 @@ class _ParallelLinear(GroupModule):
         self.sequence_parallel = sequence_parallel and group_size(weight.group) > 1
         self.weight = self.new_shard("weight", weight, device, dtype)
         self.register_parameter("bias", None)
+
+    def _product(self, x: Tensor, bias: Tensor | None, group: Group, sequence_parallel: bool) -> Tensor:
+        """`add_lora` gives the layer a submodule `lora`."""
+        adapter: Any = self._modules.get("lora")
+        a, b, scale = (None, None, 0.0) if adapter is None else (*adapter.factors(), adapter.scale)
+        return _Linear.apply(x, self.weight, bias, a, b, scale, group, sequence_parallel)
 
     def reset_parameters(self) -> None:
         draw_shard(self.weight, self.shards["weight"], self.init_method)
@@ -154,7 +181,7 @@ class ColumnParallelLinear(_ParallelLinear):
         self.reset_parameters()
 
     def forward(self, x: Tensor) -> Tensor:
-        y = _Linear.apply(to_compute_dtype(x), self.weight, self.bias, self.group, self.sequence_parallel)
+        y = self._product(to_compute_dtype(x), self.bias, self.group, self.sequence_parallel)
         return self.shards["weight"].gather(y, -1) if self.gather_output else y
 
 
@@ -199,8 +226,8 @@ class RowParallelLinear(_ParallelLinear):
         x = to_compute_dtype(x)
         bias: Tensor | None = self.bias
         if group_size(self.group) == 1:
-            return _Linear.apply(x, self.weight, bias, None, False)
-        y = _Linear.apply(x, self.weight, None, None, False)
+            return self._product(x, bias, None, False)
+        y = self._product(x, None, None, False)
         if self.sequence_parallel:
             y = collectives.reduce_over_group(y, self.group, -2)
             bias = None if bias is None else self.with_summed_gradient(bias)

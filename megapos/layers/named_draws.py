@@ -14,7 +14,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import nn
 
-from megapos.layers.init import derive_seed, reset_by_name, seeded
+from megapos.layers.init import derive_seed, seeded
 
 CPU = torch.device("cpu")
 Constructor = TypeVar("Constructor", bound=Callable[..., None])
@@ -93,4 +93,5 @@ def fill_blank(module: nn.Module, name: str, device: torch.device, seed: int | N
     # Not `to_empty`, which would wipe a weight that is tied to an earlier module's.
     module._apply(lambda t: torch.empty_like(t, device=device) if t.is_meta else t.to(device))
     if is_blank and seed is not None:
-        reset_by_name(module, seed, name)
+        with seeded(CPU, seed, name):
+            cast(Any, module).reset_parameters()

@@ -9,8 +9,10 @@ from megapos.parallel.shard import parameter_shards
 TABLES = nn.Embedding | nn.EmbeddingBag | VocabParallelEmbedding
 
 
-def hidden_matrices(model: nn.Module, vocab_size: int) -> list[nn.Parameter]:
+def hidden_matrices(model: nn.Module, vocab_size: int, *, frozen: bool = False) -> list[nn.Parameter]:
     """The trained matrices of any model, without its embedding tables and its head.
+
+    With `frozen`, those that do not train are listed too.
 
     The head is a `VocabParallelHead`, or else the last matrix with a row for each token. A model can name
     further children that belong to it in `output_modules`.
@@ -26,7 +28,7 @@ def hidden_matrices(model: nn.Module, vocab_size: int) -> list[nn.Parameter]:
     others = {parameter for module in ends for parameter in module.parameters()}
     if not any(isinstance(module, VocabParallelHead) for module in modules):
         others.update([matrix for matrix in matrices if shards[matrix].shape[0] == vocab_size][-1:])
-    return [matrix for matrix in matrices if matrix.requires_grad and matrix not in others]
+    return [matrix for matrix in matrices if (frozen or matrix.requires_grad) and matrix not in others]
 
 
 def token_table(model: nn.Module, vocab_size: int) -> nn.Parameter | None:
