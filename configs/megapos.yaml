@@ -19,6 +19,7 @@ hydra:
       $APP_CONFIG_GROUPS
       Common keys, set as in `train.steps=2000`:
         data.train, data.val        text, JSON Lines, Parquet or token files; a list blends them
+        data._target_               your own dataset class, in place of data.train
         data.tokenizer              bytes, a hub name or a folder
         model.init_from             a hub name, a Hugging Face folder or a run
         model.layers, .hidden, .heads, .context, .dropout, .position
@@ -30,5 +31,5 @@ hydra:
         checkpoint.every, .keep
         run_dir                     where the config, the metrics and the checkpoints go
 
-      `--cfg job` prints every key with its value. `--multirun optim.lr=1e-3,3e-3` runs a sweep.
-      `--hydra-help` lists Hydra's own flags.
+      `megapos config OVERRIDES` prints every key with the value that it would have.
+      `--multirun optim.lr=1e-3,3e-3` runs a sweep. `--hydra-help` lists Hydra's own flags.

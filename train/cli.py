@@ -5,9 +5,12 @@ import sys
 from collections.abc import Sequence
 
 from .commands.errors import errors_as_exit
+from .launch.allocator import restart_tuned
+from .launch.program import is_the_program
 
 COMMANDS = {
     "train": "train a model; starts its own ranks",
+    "config": "print the settings that train would use on this machine",
     "verify": "show that a layout trains as one process does",
     "plan": "list the memory and traffic of each possible layout",
     "prepare": "tokenize a corpus",
@@ -21,7 +24,7 @@ USAGE = "\n".join(
     [
         "usage: megapos COMMAND [ARGUMENTS]\n",
         *(f"  {name:<10}{job}" for name, job in COMMANDS.items()),
-        "\n`megapos COMMAND --help` describes one.",
+        "\n`megapos COMMAND --help` describes one, and `megapos --version` prints the version.",
     ]
 )
 
@@ -31,7 +34,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     if command in ("-h", "--help"):
         print(USAGE)
         return
+    if command == "--version" or (command == "train" and "--version" in arguments):  # or Hydra gives its own
+        from importlib.metadata import version
+
+        print(f"megapos {version('megapos')}")
+        return
     if command not in COMMANDS:
         sys.exit(f"error: there is no command {command!r}\n{USAGE}")
+    if command == "train" and is_the_program():
+        restart_tuned()  # a layout of one rank trains in this very process
     with errors_as_exit():
         importlib.import_module(f".commands.{command}", __package__).main(arguments)
