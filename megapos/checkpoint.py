@@ -32,6 +32,7 @@ OPTIONAL_TYPES: dict[str, tuple[type, ...]] = {
     "skipped_steps": (int,),
     "seconds": (float, int),
     "callbacks": (dict,),
+    "base": (dict,),
 }
 
 
@@ -82,6 +83,7 @@ class Manifest:
         val_loss: None unless this step was validated.
         skipped_steps, seconds: totals of the run so far.
         callbacks: for each callback that has a state, by name, its `_target_` and that `state` as YAML.
+        base: the frozen weights that a LoRA run leaves out; see `megapos.models.base`.
         files: the checksum of each other file, by name.
     """
 
@@ -94,6 +96,7 @@ class Manifest:
     skipped_steps: int = 0
     seconds: float = 0.0
     callbacks: dict[str, dict[str, str]] = field(default_factory=dict)
+    base: dict[str, Any] | None = None
     files: dict[str, str] = field(default_factory=dict)
 
     @classmethod
@@ -128,8 +131,9 @@ class Manifest:
     def to_json(self) -> str:
         """The file's text, with its checksum."""
         stored = json.loads(json.dumps(asdict(self)))  # as a reader will see it: every key is a string
-        if not self.callbacks:
-            del stored["callbacks"]
+        for key in ("callbacks", "base"):
+            if not stored[key]:
+                del stored[key]
         return json.dumps(stored | {"checksum": manifest_checksum(stored)}, indent=1) + "\n"
 
     @property

@@ -7,6 +7,7 @@ the layer's own before the layer's collective, and needs none of its own.
 
 import math
 from collections.abc import Collection
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -50,13 +51,11 @@ class Adapter(GroupModule):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        """`B` starts at zero, so that the model starts as its base. `A` is drawn as `nn.Linear`'s weight is."""
+        """`B` starts at zero, so that the model starts as its base. `A` is drawn as in `nn.Linear`."""
         for name, parameter in self.named_parameters():
             if name.startswith("a_"):
                 bound = 1 / math.sqrt(self.shards[name].shape[1])
-                draw_shard(
-                    parameter, self.shards[name], lambda full, bound=bound: full.uniform_(-bound, bound)
-                )  # type: ignore[misc]
+                draw_shard(parameter, self.shards[name], partial(nn.init.uniform_, a=-bound, b=bound))
             else:
                 nn.init.zeros_(parameter)
 

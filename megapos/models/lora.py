@@ -55,7 +55,7 @@ def add_lora(
     shards = parameter_shards(model)
     chosen = _chosen_parts(model, shards, [targets] if isinstance(targets, str) else list(targets))
     model.requires_grad_(False)
-    scale = (2 * rank if alpha is None else alpha) / rank
+    scale = adapter_scale(rank, alpha)
     for layer, parts in chosen.items():
         dtype = torch.promote_types(layer.weight.dtype, torch.float32)  # small updates would round away
         place = torch.device(device or layer.weight.device)
@@ -63,6 +63,10 @@ def add_lora(
         if type(layer) is nn.Linear:
             layer.register_forward_hook(_add_adapters_term)
     return model
+
+
+def adapter_scale(rank: int, alpha: float | None) -> float:
+    return 2.0 if alpha is None else alpha / rank
 
 
 def _chosen_parts(model: nn.Module, shards: dict[Tensor, Shard], targets: list[str]) -> dict[Any, set[int]]:

@@ -14,8 +14,10 @@ from megapos.data.dataset import knows_tokenizer
 from megapos.data.migration import migrate_data_config
 from megapos.data.tokenizer import Tokenizer, load_tokenizer
 from megapos.layers.architecture import Architecture
+from megapos.models.base import base_tensors, merged_tensors
 from megapos.models.huggingface.family import FIELD_TYPES, parameter_shards
 from megapos.models.huggingface.origin import RECORD, Origin
+from megapos.models.lora import adapter_scale
 from megapos.models.own_classes import OwnClasses
 from megapos.models.source import ORIGIN, HuggingFaceSource, Source
 
@@ -26,7 +28,11 @@ RECORD_KEYS = {"tokenizer", "train", "weights", "isolate_documents", "end_of_tex
 
 
 class RunSource(Source):
-    """A checkpoint, with the tokenizer and the origin that lie in its run's folder."""
+    """A checkpoint, with the tokenizer and the origin that lie in its run's folder.
+
+    Attributes:
+        adapter_scale: None unless it is a LoRA run. Its `tensors` have the adapters merged in.
+    """
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint, self._run_dir = checkpoint, checkpoint.folder.parent.parent
@@ -35,11 +41,13 @@ class RunSource(Source):
             architecture = stored_architecture(config.get("model"))
             seed, self.micro_batch = _stored_seed_and_micro_batch(config.get("train"))
             own_classes = OwnClasses.read(config["model"])
+            self.adapter_scale = _stored_adapter_scale(config.get("lora", {}))
             _check_data_settings(config.get("data"))
             _check_data_record(checkpoint.manifest.data)
         except ValueError as error:
             raise DamagedError(f"cannot load {checkpoint.folder}: in its {MANIFEST}, {error}") from None
         super().__init__(str(checkpoint.folder), architecture, config, own_classes, seed)
+        base_tensors(checkpoint, check=True)
         if not own_classes:
             self._check_weights()
 
@@ -119,7 +127,8 @@ class RunSource(Source):
             )
 
     def tensors(self) -> Mapping[str, Any]:
-        return self.checkpoint.tensors("model")
+        tensors = base_tensors(self.checkpoint) | self.checkpoint.tensors("model")
+        return tensors if self.adapter_scale is None else merged_tensors(tensors, self.adapter_scale)
 
     def _check_weights(self) -> None:
         tensors, layers = self.tensors(), self.architecture.layers
@@ -159,6 +168,15 @@ def _stored_seed_and_micro_batch(settings: Any) -> tuple[int, int]:
         if type(value) is not int or value < 0:
             raise ValueError(f"train.{key}={value!r} is not a whole number of 0 or more")
     return seed, micro_batch
+
+
+def _stored_adapter_scale(settings: Any) -> float | None:
+    if not isinstance(settings, dict):
+        raise ValueError("the config has no valid lora")
+    rank, alpha = settings.get("rank", 0), settings.get("alpha")
+    if type(rank) is not int or rank < 0 or not isinstance(alpha, int | float | None):
+        raise ValueError(f"lora.rank={rank!r} or lora.alpha={alpha!r} is not a valid number")
+    return adapter_scale(rank, alpha) if rank else None
 
 
 def _check_data_settings(settings: Any) -> None:

@@ -76,7 +76,8 @@ def scaling(setup: Setup) -> None:
 
 
 def _save_and_load(device: torch.device, config: Config) -> str:
-    from megapos.train.run.loop import shared_damage, start_engine
+    from megapos.train.run.loop import shared_damage
+    from megapos.train.run.start import start_engine
     from megapos.train.storage.saver import Saver
 
     from megapos.checkpoint import Manifest

@@ -26,12 +26,14 @@ SMALL += " train.global_batch=8 train.micro_batch=2"
         ("bert-adamw", 4, 2, "tensor=1 data=2 pipeline=2 zero=0"),
         ("bert-muon", 4, 0, "tensor=2 data=2 zero=1 sequence=false"),
         ("modern-muon", 4, 0, "tensor=2 data=2 zero=2 sequence=true"),
+        ("gpt-lora", 4, 1, "tensor=2 data=2 zero=3 sequence=true"),
     ],
 )
 def test_the_host_waits_only_at_log_lines_and_no_group_is_first_used_late(
     rehearse, experiment, ranks, rank, settings
 ):
-    record = rehearse(f"{SMALL} {EXPERIMENTS[experiment]} {layout(settings)}", ranks, rank).record
+    experiments = EXPERIMENTS | {"gpt-lora": "lora.rank=4"}
+    record = rehearse(f"{SMALL} {experiments[experiment]} {layout(settings)}", ranks, rank).record
     _, first, second, logged = record.steps
     assert second.kernels
     assert not second.host_waits

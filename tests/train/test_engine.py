@@ -24,7 +24,7 @@ def resolved(tiny, more):
 def run_steps(config):
     """On each rank: the engine after all its steps, and each step's loss, gradient norm and skip."""
     from megapos.train.run.feed import training_batches
-    from megapos.train.run.loop import start_engine
+    from megapos.train.run.start import start_engine
 
     engine, steps = start_engine(config, CPU), range(1, config.last_step + 1)
     batches = training_batches(open_data(config)[1], config, engine.grid, CPU, steps)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import argparse
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ..tools.inference import DTYPES, choose_tokenizer
 from ..tools.named_classes import add_class_arguments, check_named_classes, import_named_classes
@@ -27,6 +27,11 @@ def main(argv: list[str]) -> None:
     add("--tokenizer", metavar="NAME", help="bytes, a hub name or a folder (default: the model's own)")
     add_class_arguments(parser)
     add("--own-format", action="store_true", help="write all the weights in megapos's format in any case")
+    add(
+        "--adapter",
+        action="store_true",
+        help="write a LoRA run's adapters for peft, in place of merging them",
+    )
     args = parser.parse_args(argv)
 
     import torch
@@ -46,6 +51,9 @@ def main(argv: list[str]) -> None:
     missing = "" if tokenizer or source.tokenizer else "; no tokenizer is known, so name one with --tokenizer"
 
     comparison = _compare(source, args, tokenizer)
+    if args.adapter:
+        _export_adapter(source, args, comparison, tokenizer, dtype)
+        return
     if args.own_format or (comparison and comparison.difference):
         export_own_format(source, args.out, tokenizer=tokenizer, dtype=dtype)
         print(f"wrote {source.name} to {args.out} in megapos's format{missing}")
@@ -58,6 +66,37 @@ def main(argv: list[str]) -> None:
         print(f"wrote {source.name} to {args.out} as a {family.model_class}{missing}")
     if comparison:
         print(_verdict(source, comparison))
+
+
+def _export_adapter(
+    source: Source,
+    args: argparse.Namespace,
+    comparison: Comparison | None,
+    tokenizer: Tokenizer | None,
+    dtype: Any,
+) -> None:
+    from megapos.models.huggingface.adapter import export_adapter
+    from megapos.models.run_source import RunSource
+
+    if not isinstance(source, RunSource) or source.adapter_scale is None:
+        raise ValueError(
+            f"{source.name} has no adapters, as it was not trained with lora.rank; drop --adapter"
+        )
+    if args.own_format or (comparison and comparison.difference):
+        raise ValueError("peft can adapt only what transformers computes; drop --adapter or --own-format")
+    base, origin = source.checkpoint.manifest.base, source.find_origin()
+    if (
+        base is None
+        or origin is None
+        or base["name"] not in (origin.name, f"{origin.name}@{origin.revision}")
+    ):
+        raise ValueError(
+            f"peft needs a base in Hugging Face's format, and {source.name} did not start from one; drop "
+            "--adapter, or export the base first and tune that"
+        )
+    trained, scale = source.checkpoint.tensors("model"), source.adapter_scale
+    export_adapter(source.architecture, trained, scale, origin, args.out, tokenizer=tokenizer, dtype=dtype)
+    print(f"wrote the adapters of {source.name} to {args.out}, for peft to load on {origin.name}")
 
 
 def _compare(source: Source, args: argparse.Namespace, tokenizer: Tokenizer | None) -> Comparison | None:

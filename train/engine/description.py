@@ -26,6 +26,7 @@ class Description:
         is_partial: it is replicated, and its layer says that each tensor rank computes only a part of its
             gradient. `partial_gradients.py` finds the same for all other parameters.
         loaded_from: its name in the weights that the run starts from, or None if it starts fresh.
+        is_borrowed: it is frozen, and checkpoints leave it to the base that it was loaded from.
         stages: the pipeline stages that hold it, if there are several.
     """
 
@@ -39,6 +40,7 @@ class Description:
     is_token_table: bool
     is_partial: bool
     loaded_from: str | None
+    is_borrowed: bool
     stages: tuple[int, ...] = ()
 
     @property
@@ -47,12 +49,17 @@ class Description:
 
 
 def describe(
-    model: nn.Module, config: Config, weights: Collection[str] = (), optimizer_state: Collection[str] = ()
+    model: nn.Module,
+    config: Config,
+    weights: Collection[str] = (),
+    optimizer_state: Collection[str] = (),
+    base: Collection[str] = (),
 ) -> dict[str, Description]:
     """The description under each of a parameter's names. The model must not be cut into stages yet.
 
     Args:
         weights, optimizer_state: the names of the saved tensors that the run starts from.
+        base: those of the weights that need not be saved again while they are frozen.
     """
     modules, shards = list(model.modules()), parameter_shards(model)
     layers = [module for module in modules if isinstance(module, GroupModule)]
@@ -65,7 +72,8 @@ def describe(
     for_muon = _for_muon(model, config, optimizer_state) if config.optim.name == "muon" else set()
     table = token_table(model, config.model.vocab_size)
     partial = {parameter for layer in layers for parameter in layer.partial_parameters()}
-    narrow = _can_have_16_bits(layers)
+    borrowed = {p for p, aliases in names.items() if aliases[0] in base and not p.requires_grad}
+    narrow = {p for p in _can_have_16_bits(layers) if p.requires_grad or p in borrowed}
     prefixes = [f"{name}." for name in find_blocks(model)]
 
     def only_block(aliases: list[str]) -> int | None:
@@ -85,6 +93,7 @@ def describe(
             is_token_table=parameter is table,
             is_partial=parameter in partial,
             loaded_from=next((name for name in aliases if name in weights), None),
+            is_borrowed=parameter in borrowed,
         )
         found.update(dict.fromkeys(aliases, description))
     return found
@@ -101,10 +110,11 @@ def _for_muon(model: nn.Module, config: Config, optimizer_state: Collection[str]
 
 
 def _can_have_16_bits(layers: list[GroupModule]) -> set[nn.Parameter]:
-    """The trained matrices of megapos's layers, which work with weights of any type.
+    """The matrices of megapos's layers, which work with weights of any type.
 
-    Vectors are too small to matter. Another module might count on fp32, so it is left to autocast. A frozen
-    matrix has no master to keep it exact. `max_norm` changes a table in place, which its master would miss.
+    Vectors are too small to matter. Another module might count on fp32, so it is left to autocast. `max_norm`
+    changes a table in place, which its master would miss. The exact values must be kept somewhere: a trained
+    matrix has a master, and a borrowed one has its base.
     """
     matrices = {
         parameter
@@ -113,7 +123,7 @@ def _can_have_16_bits(layers: list[GroupModule]) -> set[nn.Parameter]:
         if name in layer.shards and parameter.dim() > 1
     }
     renormalized = {layer.weight for layer in layers if getattr(layer, "max_norm", None) is not None}
-    return {p for p in matrices if p.requires_grad and p.dtype == torch.float32 and p not in renormalized}
+    return {p for p in matrices if p.dtype == torch.float32 and p not in renormalized}
 
 
 def find_blocks(model: nn.Module) -> dict[str, nn.Module]:

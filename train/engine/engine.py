@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -34,10 +34,12 @@ class Engine:
     Args:
         weights: full tensors to start from, by name. None draws initial ones.
         optimizer_state: the same for the optimizer, if a run is resumed.
+        base: under LoRA, the names of the `weights` that stay frozen, and that checkpoints leave out.
 
     Attributes:
         parameters: each parameter of this rank, by the piece of it that the rank updates.
         parameter_count: of the whole model.
+        borrowed: the names of the whole model's parameters that `full_tensors` leaves out.
         notes: sentences for the run's header.
     """
 
@@ -48,13 +50,20 @@ class Engine:
         device: torch.device,
         weights: Mapping[str, Any] | None = None,
         optimizer_state: Mapping[str, Any] | None = None,
+        base: Collection[str] | None = None,
     ) -> None:
         self.config, self.grid, self.device = config, grid, device
         _connect(grid, device)
-        self.model = construct(config, grid.tensor)
-        descriptions = describe(self.model, config, weights or (), optimizer_state or ())
+        self.model = construct(config, grid.tensor, base=base)
+        descriptions = describe(self.model, config, weights or (), optimizer_state or (), base or ())
+        self.borrowed = {one.name for one in descriptions.values() if one.is_borrowed}
         self.parameter_count = sum(math.prod(one.shard.shape) for one in set(descriptions.values()))
         self.notes = self._check_weights(descriptions, weights, is_resumed=optimizer_state is not None)
+        if config.lora.rank or config.model.freeze:
+            trained = sum(math.prod(one.shard.shape) for one in set(descriptions.values()) if one.trains)
+            self.notes.insert(
+                0, f"Trains  {trained:,} of the parameters ({trained / self.parameter_count:.2%})"
+            )
         own, self._buffers = keep_own_stage(self.model, descriptions, config, grid)
         buckets, self.parameters = self._place_weights(own, weights or {})
         self.update, self._stage = self._hook_into_passes(buckets)

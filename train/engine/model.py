@@ -1,5 +1,6 @@
 """Builds the model that a config names, and compiles it."""
 
+from collections.abc import Collection
 from contextlib import nullcontext
 from dataclasses import fields
 from functools import partial
@@ -12,11 +13,12 @@ from megapos.layers.architecture import Architecture
 from megapos.layers.head import VocabParallelHead
 from megapos.layers.named_draws import named_draws, works_on_meta
 from megapos.models.contract import pipeline_obstacle, takes_keyword
+from megapos.models.lora import add_lora
 from megapos.optim.patterns import matching_parameters
 from megapos.parallel.grid import Group
 from megapos.tasks.registry import task_for
 
-from ..settings.config import Config, load_target
+from ..settings.config import Config, LoraConfig, load_target
 from .description import find_blocks
 
 
@@ -52,11 +54,14 @@ def layout_obstacle(config: Config) -> str | None:
     return None
 
 
-def construct(config: Config, group: Group, *, on_meta: bool = False) -> nn.Module:
-    """The whole model, with what `model.freeze` names frozen.
+def construct(
+    config: Config, group: Group, *, on_meta: bool = False, base: Collection[str] | None = None
+) -> nn.Module:
+    """The whole model, with its adapters, and with what `model.freeze` names frozen.
 
     A class that `works_on_meta` takes no memory yet. Any other may set its weights in any way it likes, so
     it is built on the host. `on_meta` builds every class without memory, for those who need only its shapes.
+    `base` names the weights that LoRA freezes, and by default all.
     """
     if obstacle := layout_obstacle(config):
         raise ValueError(obstacle)
@@ -71,12 +76,24 @@ def construct(config: Config, group: Group, *, on_meta: bool = False) -> nn.Modu
     ):
         model = cls(architecture, group=group, **options, **settings.args)
 
+    if config.lora.rank:
+        _add_adapters(model, config.lora, base)
     untrained = model.untrained_parameters() if hasattr(model, "untrained_parameters") else []
     for parameter in [*untrained, *matching_parameters(model, settings.freeze, "model.freeze")]:
         parameter.requires_grad_(False)
     if settings.freeze and not any(parameter.requires_grad for parameter in model.parameters()):
         raise ValueError(f"model.freeze={settings.freeze} leaves nothing to train; narrow it")
     return model
+
+
+def _add_adapters(model: nn.Module, lora: LoraConfig, base: Collection[str] | None) -> None:
+    """They are blank, to be drawn by name. What the base lacks, such as a new head, trains beside them."""
+    new = [
+        p for name, p in model.named_parameters() if base is not None and name not in base and p.requires_grad
+    ]
+    add_lora(model, lora.rank, lora.alpha, lora.targets, device="meta")
+    for parameter in [*new, *matching_parameters(model, lora.train, "lora.train")]:
+        parameter.requires_grad_(True)
 
 
 def saved_buffers(model: nn.Module) -> dict[str, Tensor]:

@@ -23,7 +23,8 @@ def full_tensors(
     grid = update.grid
     scattered = [
         ("model", piece.description.name, piece, piece.in_kept(piece.bucket.master).float())
-        for piece in filter(_is_saved_here, pieces)
+        for piece in pieces
+        if _is_saved_here(piece) and not piece.description.is_borrowed
     ]
     whole = [("model", name, buffer) for name, buffer in saved_buffers(model).items() if name in buffers]
     for optimizer, members in update.assignments:

@@ -7,7 +7,7 @@ from typing import Any
 from megapos.layers.named_draws import works_on_meta
 from megapos.models.stock_code import has_stock_forward, has_stock_loss
 
-from ..settings.config import Config
+from ..settings.config import Config, LoraConfig
 from .description import Description, describe
 from .model import construct
 
@@ -54,20 +54,22 @@ class _OneRank:
 def survey_model(config: Config) -> Survey:
     """The config's model and precision must be resolved. A wrong pattern of parameter names raises."""
     model, optim = replace(config.model, freeze=[]), replace(config.optim, no_decay=[])
+    plain = replace(config, model=model, optim=optim, lora=LoraConfig())
     try:
-        survey = _survey(replace(config, model=model, optim=optim))
+        survey = _survey(plain)
     except Exception as error:
         # A constructor may need real values or real ranks. If it is simply wrong, the ranks will say so.
         problem = f"{type(error).__name__}: {error}".splitlines()[0]
-        stock = _survey(replace(config, model=replace(model, _target_=None, args={}, parts={}), optim=optim))
+        stock = _survey(replace(plain, model=replace(model, _target_=None, args={}, parts={})))
         return Survey(stock.descriptions, stock.output_modules, problem=problem)
-    return _survey(config) if config.model.freeze or config.optim.no_decay else survey
+    return _survey(config) if config != plain else survey
 
 
 def _survey(config: Config) -> Survey:
     group: Any = _OneRank()
     model = construct(config, group, on_meta=True)
-    descriptions = describe(model, config)
+    has_base = config.lora.rank > 0 and config.model.init_from is not None
+    descriptions = describe(model, config, base=dict(model.named_parameters()) if has_base else ())
     has_known_passes = has_stock_forward(model) and has_stock_loss(model)
     return Survey(
         [descriptions[name] for name, _ in model.named_parameters()],

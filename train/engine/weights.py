@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from megapos.layers.embedding import VocabParallelEmbedding
 from megapos.layers.named_draws import children_first, fill_blank
+from megapos.models.base import is_adapter
 from megapos.parallel.shard import GroupModule
 
 from .buckets import Bucket, Piece
@@ -90,7 +91,7 @@ def source_notes(
             f"its own have names such as {next(iter(descriptions))}"
         )
     fresh, unused = _mismatch(model, descriptions, weights)
-    if fresh:
+    if fresh := [name for name in fresh if not is_adapter(name)]:
         yield f"New, and so not loaded but freshly initialised: {', '.join(fresh)}"
     if unused:
         yield f"In model.init_from but not in this model: {_listed(unused)}"

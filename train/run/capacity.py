@@ -14,6 +14,7 @@ from .resolve import resolve_training
 # The least that these take of the host's memory, whatever the size of the tensors.
 RANK_BYTES, BLOCK_BYTES = 2**27, 2**16
 TOKEN_BYTES = 32  # an id and a target, in the step that runs and in the one that is read ahead
+FROZEN_BYTES = 2  # of a weight of LoRA's base
 RANKS_A_CORE, RANKS_ON_ANY_CPU = 8, 64
 GPU_ESTIMATE_ERROR = 2  # a layout that the user states in full is refused only beyond this factor
 
@@ -93,11 +94,11 @@ def _least_tensors(config: Config) -> Needs:
     model = config.model
     tables = (model.vocab_size + model.token_types) * model.hidden
     weights = model.layers * costs.block_weights(model) + tables
-    positions = model.max_positions * (model.head_dim if model.position == "rotary" else model.hidden)
+    positions = 0 if model.position == "rotary" else model.max_positions * model.hidden
     block_inputs = model.layers * model.context * model.hidden
     lengths = f"model.context={model.context}, model.max_positions={model.max_positions}"
     return {
-        f"the model ({_sizes(config)})": FP32 * weights,
+        f"the model ({_sizes(config)})": (FROZEN_BYTES if config.lora.rank else FP32) * weights,
         f"one sample ({lengths})": FP32 * (positions + block_inputs),
     }
 

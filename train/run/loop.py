@@ -11,11 +11,10 @@ import torch.distributed as dist
 
 from megapos.checkpoint import Checkpoint, Manifest
 from megapos.data.batch import Batch
-from megapos.parallel.grid import Grid
 from megapos.tasks.task import TaskData
 
 from ..engine.engine import Engine
-from ..launch.liveness import NEVER, stop_requests
+from ..launch.liveness import stop_requests
 from ..settings.config import Config
 from ..storage.run_folder import RunFolder
 from ..storage.saver import Saver
@@ -27,6 +26,7 @@ from .preparation import Job
 from .progress import DivergedError, Progress
 from .report import Report, header
 from .resume import resume_notes
+from .start import record_base, start_engine
 from .stopping import StopVote
 
 
@@ -37,6 +37,7 @@ def train(device: torch.device, job: Job) -> Outcome:
     data = _checked_data(job)
     checkpoint, problems = run.newest_checkpoint(shared_damage)
     engine = start_engine(config, device, checkpoint)
+    base = record_base(engine, checkpoint)
     progress = Progress(engine, checkpoint)
     if first_rank:
         run.rewind(progress.step)
@@ -57,7 +58,7 @@ def train(device: torch.device, job: Job) -> Outcome:
         ]:
             report.say(line)
         callbacks = Callbacks(config, report, checkpoint)
-        training = Training(job, engine, data, progress, report, saver, callbacks)
+        training = Training(job, engine, data, progress, report, saver, callbacks, base)
         callbacks.notify("on_start", progress.step)
         try:
             with closing(saver):
@@ -84,6 +85,7 @@ class Training:
     report: Report
     saver: Saver
     callbacks: Callbacks
+    base: dict[str, Any] | None
 
     def run_steps(self, vote: StopVote) -> Outcome:
         config, callbacks = self.job.config, self.callbacks
@@ -152,6 +154,7 @@ class Training:
             skipped_steps=self.progress.skipped,
             seconds=self.progress.seconds_so_far(),
             callbacks=self.callbacks.states(),
+            base=self.base,
         )
         self.saver.save(manifest, self.engine.full_tensors())
         if self.callbacks.listen_to("on_checkpoint"):
@@ -173,17 +176,6 @@ def _checked_data(job: Job) -> TaskData:
             f"back, and go on with `{resume_command(job.config)}`"
         )
     return data
-
-
-def start_engine(config: Config, device: torch.device, checkpoint: Checkpoint | None = None) -> Engine:
-    grid = Grid(config.parallel.tensor, config.parallel.pipeline, timeout=NEVER)
-    if checkpoint is not None:
-        return Engine(config, grid, device, checkpoint.tensors("model"), checkpoint.tensors("optimizer"))
-    if config.model.init_from is None:
-        return Engine(config, grid, device)
-    from megapos.models.pretrained import open_source
-
-    return Engine(config, grid, device, open_source(config.model.init_from).tensors_for(config.model))
 
 
 def _due(step: int, every: int) -> bool:

@@ -59,7 +59,7 @@ def resolve_training(config: Config, launched: int = 0) -> Config:
     train.device = hardware.choose_device(train.device, 1 if launched else parallel.ranks)
     if train.precision == "auto":
         train.precision = hardware.fast_precision(train.device)
-    if config.optim.no_decay or config.model.freeze:
+    if config.optim.no_decay or config.model.freeze or config.lora.rank:
         survey_model(config)  # to refuse a pattern that matches no parameter
     if train.device == "cuda":
         config = _plan_for_gpus(config, launched)
@@ -84,9 +84,10 @@ def resolve_model(config: Config, stated: Collection[str] = ()) -> None:
 
 
 def usual_learning_rate(config: Config) -> float:
-    """Near the learning rates of GPT-3's smaller models, and a tenth of that to fine-tune."""
+    """Near the learning rates of GPT-3's smaller models, and a tenth of that to fine-tune all weights."""
     from_scratch = min(6e-3, 0.5 / config.model.hidden)
-    return round(from_scratch / 10 if config.model.init_from else from_scratch, 7)
+    tunes_all_weights = config.model.init_from and not config.lora.rank
+    return round(from_scratch / 10 if tunes_all_weights else from_scratch, 7)
 
 
 def _adopt_source(config: Config, stated: Collection[str]) -> None:

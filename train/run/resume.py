@@ -19,7 +19,7 @@ from ..storage.run_folder import RunFolder
 # What the machine has filled in for these is chosen again at every start.
 MACHINE = (*LAYOUT, "train.device", "train.precision", "train.compile")
 # A change to any of these, or to the data, makes another experiment.
-DEFINING = ("task", "model.", "train.seed", "train.global_batch", "optim.name", "optim._target_")
+DEFINING = ("task", "model.", "lora.", "train.seed", "train.global_batch", "optim.name", "optim._target_")
 # A change to any of these is allowed, and the run mentions it.
 NOTABLE = (
     "optim.",

@@ -243,6 +243,8 @@ class Config:
     def check(self) -> None:
         """Refuse values that are wrong whatever the model, the data and the machine."""
         self.data.check()
+        if not self.lora.rank and self.lora != LoraConfig():
+            raise ValueError("the `lora.` settings would go unused with lora.rank=0; give a rank, such as 16")
         for key, entry in self._class_entries().items():
             if self.run_dir is None:
                 check_entry(key, entry)
@@ -290,7 +292,7 @@ _CHOICES: dict[str, tuple] = {
     "train.compile": ("auto", True, False),
 }
 _SHARES = {"optim.decay_share", "optim.floor", "optim.momentum"}
-_POSITIVE = {"launch.timeout", "optim.eps"} | {
+_POSITIVE = {"launch.timeout", "optim.eps", "lora.alpha"} | {
     f"train.{name}" for name in ("steps", "stop_at", "global_batch", "log_every", "max_skipped")
 }
 

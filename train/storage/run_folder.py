@@ -63,6 +63,7 @@ class RunFolder:
 
     def check_free(self) -> None:
         """Refuse to begin a run where it would write over something, or into it."""
+        from megapos.models.base import BASE
         from megapos.models.pretrained import ORIGIN
 
         from .description import RECORD
@@ -70,7 +71,11 @@ class RunFolder:
         if self.path.is_file():
             raise ValueError(f"run_dir={self.path} is a file; name a folder")
         ours = [self.config, self.metrics, self.environment, self.tokenizer, self.latest]
-        taken = [p for p in (*ours, self.path / RECORD, self.path / ORIGIN) if p.exists() or p.is_symlink()]
+        taken = [
+            p
+            for p in (*ours, self.path / RECORD, self.path / ORIGIN, self.path / BASE)
+            if p.exists() or p.is_symlink()
+        ]
         # An empty log is allowed, as a shell's `>` makes one. So is an empty folder for the checkpoints,
         # which may be a link to another disk.
         if self.log.exists() and self.log.stat().st_size:

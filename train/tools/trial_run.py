@@ -15,8 +15,8 @@ from ..engine.buckets import Bucket
 from ..engine.engine import Engine
 from ..engine.state import full_gradients
 from ..run.feed import training_batches
-from ..run.loop import start_engine
 from ..run.opening import open_data
+from ..run.start import start_engine
 from ..settings.config import Config
 from .verify import TrialRun
 

@@ -55,7 +55,7 @@ def export(
     family = _counterpart(architecture, origin)
     ours = _checked(architecture, tensors)
     dtype = dtype or ours["embeddings.tokens.weight"].dtype
-    left_out = _still_untrained(ours, origin)
+    left_out = still_untrained(ours, origin)
     gained = set(origin.untrained if origin else ()) - left_out
     kept = {name: tensor for name, tensor in ours.items() if name.partition(".")[0] not in left_out}
     for name in [name for name in kept if not family.their_names(name)]:  # the pooler of a ModernBERT
@@ -168,7 +168,7 @@ def _checked(architecture: Architecture, tensors: Mapping[str, Any]) -> dict[str
     return {name: tensors[name][...].detach() for name in shards}
 
 
-def _still_untrained(tensors: Mapping[str, Tensor], origin: Origin | None) -> set[str]:
+def still_untrained(tensors: Mapping[str, Tensor], origin: Origin | None) -> set[str]:
     """The modules that import made up and training left alone. Written out, they would pass for trained."""
     modules = set(origin.untrained if origin else ())
     for name, tensor in tensors.items():
