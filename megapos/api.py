@@ -15,6 +15,7 @@ from megapos.models.bert import BERT
 from megapos.models.classifier import Classifier
 from megapos.models.generation import generate
 from megapos.models.gpt import GPT
+from megapos.models.lora import add_lora, merge_lora
 from megapos.models.loss import Loss, add_to_loss
 from megapos.models.pretrained import load_pretrained
 from megapos.optim.clipping import clip_grad_norm_
@@ -44,6 +45,7 @@ __all__ = [
     "SinePositionalEmbedding",
     "VocabParallelEmbedding",
     "VocabParallelHead",
+    "add_lora",
     "add_to_loss",
     "clip_grad_norm_",
     "extended_attention_mask",
@@ -54,6 +56,7 @@ __all__ = [
     "load_full_state_dict",
     "load_pretrained",
     "load_sharded",
+    "merge_lora",
     "named_shards",
     "position_ids",
     "save_sharded",
