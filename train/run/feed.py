@@ -9,6 +9,7 @@ from torch.profiler import record_function
 from megapos.data.batch import Batch
 from megapos.data.prefetch import prefetch
 from megapos.parallel.grid import Grid
+from megapos.tasks.registry import task_for
 from megapos.tasks.task import TaskData
 
 from ..engine.engine import Engine
@@ -39,4 +40,5 @@ def validate(engine: Engine, data: TaskData) -> dict[str, float]:
     rounds = validation_rounds(
         data.validation_batch, data.validation_samples, size, group, engine.device, data.reads_in_thread
     )
-    return {f"val_{name}": value for name, value in engine.evaluate(rounds).items()}
+    metrics = task_for(engine.config.task, engine.config.model).validation_metrics(engine.evaluate(rounds))
+    return {f"val_{name}": value for name, value in metrics.items()}

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from megapos.checkpoint import Checkpoint
+from megapos.tasks.task import CountsTokens, TaskData
 
 from ..engine.engine import Engine
 from .report import Report
@@ -25,14 +26,24 @@ class Progress:
         failed_in_a_row: how many of the last steps had a loss or a gradient that was not finite.
     """
 
-    def __init__(self, engine: Engine, checkpoint: Checkpoint | None) -> None:
+    def __init__(self, engine: Engine, data: TaskData, checkpoint: Checkpoint | None) -> None:
         self.engine, self.pending = engine, list[Tensor]()
         self.step, self.skipped, self.seconds = 0, 0, 0.0
         if checkpoint is not None:
             saved = checkpoint.manifest
             self.step, self.skipped, self.seconds = saved.step, saved.skipped_steps, saved.seconds
         self.failed_in_a_row = 0
-        self._since = self.step, time.perf_counter()
+        self._data = data if isinstance(data, CountsTokens) else None
+        self._tokens = self._tokens_in(0, self.step)
+        self._since = self._tokens, time.perf_counter()
+
+    def _tokens_in(self, steps_before: int, steps: int) -> int:
+        config = self.engine.config
+        if self._data is None:
+            return steps * config.step_tokens
+        return self._data.count_tokens(
+            steps_before * config.train.global_batch, steps * config.train.global_batch
+        )
 
     @property
     def healthy_until(self) -> int:
@@ -43,6 +54,7 @@ class Progress:
         """Wait for the pending steps, and count them."""
         outcomes = torch.stack(self.pending).tolist() if self.pending else []
         self.pending.clear()
+        self._tokens += self._tokens_in(self.step, len(outcomes))
         for loss, _, skipped in outcomes:
             self.step += 1
             self.skipped += int(skipped)
@@ -59,9 +71,9 @@ class Progress:
     def measure(self) -> dict[str, float]:
         """A line of metrics: `last_step_metrics`, and the speed since the last line."""
         values = self.last_step_metrics()
-        (step, then), now = self._since, time.perf_counter()
-        self._since, self.seconds = (self.step, now), self.seconds + now - then
-        speed = (self.step - step) * self.engine.config.step_tokens / (now - then)
+        (tokens, then), now = self._since, time.perf_counter()
+        self._since, self.seconds = (self._tokens, now), self.seconds + now - then
+        speed = (self._tokens - tokens) / (now - then)
         return values | {"tokens_per_second": speed, "seconds": self.seconds}
 
     def last_step_metrics(self) -> dict[str, float]:
@@ -73,7 +85,7 @@ class Progress:
             "loss": own.pop("loss"),
             "grad_norm": norm,
             "lr": config.optim.peak_lr * self.engine.learning_rate_factor(self.step),
-            "tokens": self.step * config.step_tokens,
+            "tokens": self._tokens,
             "skipped_steps": self.skipped,
         }
         if self.engine.update.is_scaled:

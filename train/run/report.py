@@ -14,6 +14,8 @@ import torch
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from megapos.tasks.registry import task_for
+
 from ..settings import hardware
 from ..settings.config import Config
 from ..settings.costs import token_flops
@@ -43,12 +45,15 @@ def describe_layout(config: Config) -> str:
 
 def header(config: Config, parameters: int) -> str:
     model = config.model
+    size = f" x {model.context} tokens = {config.step_tokens:,} tokens a step"
+    if task_for(config.task, model).runs_end_to_end:
+        size = f" = {config.train.global_batch:,} samples a step, of up to {model.context} tokens"
     return (
         f"Model   {model._target_ or model.kind.upper()}, {parameters:,} parameters, {model.layers} layers "
         f"of width {model.hidden}, vocabulary {model.vocab_size:,}\n"
         f"Layout  {describe_layout(config)}\n"
         f"Batch   {config.train.micro_batch} samples x {config.micro_batches} micro-batches x "
-        f"{config.parallel.data} data ranks x {model.context} tokens = {config.step_tokens:,} tokens a step"
+        f"{config.parallel.data} data ranks{size}"
     )
 
 
@@ -127,7 +132,7 @@ class Report:
         values["peak_memory"] = hardware.peak_memory(self.device)
         self._taken_names.update(values)
         self._record(step, values)
-        seconds_left = (self.config.last_step - step) * self.config.step_tokens / speed
+        seconds_left = (self.config.last_step - step) * (values["tokens"] / step) / speed
         left = timedelta(seconds=round(min(seconds_left, LONGEST_FORECAST)))
         status = f"loss {values['loss']:.4f}  {speed:,.0f} tokens/s  {left} left"
         self._bar.update(self._task, description=status)

@@ -33,13 +33,16 @@ def block_flops(architecture: Architecture) -> int:
 
 def predicted_share(config: Config) -> float:
     """The share of the tokens that reach the head."""
+    if config.model.labels:
+        return 1 / config.model.context
     return 1 if config.model.is_causal else config.data.mask_rate
 
 
 def head_flops(config: Config) -> float:
-    """The same for the head. A masked-LM head has a square matrix before its table."""
+    """The same for the head. A BERT's has a square matrix before its outputs."""
     model = config.model
-    rows = model.vocab_size if model.is_causal else model.vocab_size + model.hidden
+    outputs = len(model.labels) or model.vocab_size
+    rows = outputs if model.is_causal else outputs + model.hidden
     return FLOPS_A_WEIGHT * model.hidden * rows * predicted_share(config)
 
 

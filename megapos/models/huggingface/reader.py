@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 
 import torch
@@ -47,10 +47,12 @@ class Weights:
                 _claim(stored, family.part_shapes(name, shard))
         self.spare = {name: places[name] for name in stored if not CONSTANTS.search(name)}
 
-    def warn(self, source: str) -> None:
-        """Say what the files lack, and what they have to spare."""
-        if lacking := [name for name in self.fresh if self._family.their_names(name)]:
+    def warn_of_lacking(self, source: str, used: Container[str]) -> None:
+        """Say which of the `used` weights the files lack."""
+        if lacking := [name for name in self.fresh if name in used and self._family.their_names(name)]:
             logger.warning("%s lacks these weights, which start untrained: %s", source, ", ".join(lacking))
+
+    def warn_of_spare(self, source: str) -> None:
         if unused := [name for name in self.spare if not name.startswith(NEXT_SENTENCE_HEAD)]:
             logger.warning("%s has weights that megapos does not use: %s", source, ", ".join(unused))
 
