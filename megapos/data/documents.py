@@ -28,10 +28,12 @@ class RawFile:
     With `whole_records`, every column of a table is read, and `options.text_key` need not be among them.
     """
 
-    def __init__(self, path: Path, options: TextOptions, *, whole_records: bool = False) -> None:
+    def __init__(
+        self, path: Path, options: TextOptions, *, whole_records: bool = False, has_header: bool = True
+    ) -> None:
         self.path, self._key, self._format_is_stated = path, options.text_key, options.format is not None
         self._format, self._compression = file_format(path, options.format)
-        self._whole_records = whole_records
+        self._whole_records, self._has_header = whole_records, has_header
         self._file: BinaryIO | None = None
 
     @property
@@ -155,7 +157,7 @@ class RawFile:
         """
         header = self._head().decode("utf-8-sig", "replace").lstrip("\r\n").splitlines()[:1]
         columns = {mark: next(csv.reader(header, delimiter=mark), []) for mark in ",;\t"}
-        marks = [mark for mark in columns if self._key in columns[mark]]
+        marks = [mark for mark in columns if self._has_header and self._key in columns[mark]]
         if self._whole_records and not marks:
             marks = [max(columns, key=lambda mark: len(columns[mark]))]
         return self._table(marks[0] if marks else ",", quoted=True)
@@ -204,6 +206,9 @@ class RawFile:
             try:
                 for row in reader:
                     if any(field.strip() for field in row):
+                        if not header and not self._has_header:
+                            header = [str(column) for column in range(1, len(row) + 1)]
+                            yield 0, header
                         header = header or self._checked_header(row)
                         if len(row) != len(header):
                             raise ValueError(

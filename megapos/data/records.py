@@ -48,9 +48,10 @@ def record_files(config: DataConfig, split: str) -> list[Path]:
     return source.paths
 
 
-def records_in(paths: Iterable[Path], options: TextOptions) -> Iterator[Record]:
+def records_in(paths: Iterable[Path], options: TextOptions, has_header: bool = True) -> Iterator[Record]:
+    """The columns of a table that has no header are called "1", "2" and so on."""
     for path in paths:
-        for place, fields in RawFile(path, options, whole_records=True).records():
+        for place, fields in RawFile(path, options, whole_records=True, has_header=has_header).records():
             if not isinstance(fields, dict):
                 raise ValueError(f"{path}, {place}: expected an object with named fields, not {fields!r:.40}")
             yield Record(fields, f"{path}, {place}")

@@ -76,6 +76,7 @@ def generate(
     (5, 'length')
     """
     architecture = _architecture(model)
+    refuse_classifier(architecture)
     if architecture and not architecture.is_causal:
         raise ValueError(f"generate needs a GPT; a {type(model).__name__} fills in masks, with fill_masks")
     if max_new_tokens < 0:
@@ -160,6 +161,11 @@ def _draw(
     return (weights / torch.empty_like(weights).exponential_(generator=generator)).argmax()
 
 
+def refuse_classifier(architecture: Architecture | None) -> None:
+    if architecture and architecture.labels:
+        raise ValueError("a classifier writes no text; for its labels, use megapos eval with --predictions")
+
+
 def fill_masks(
     model: nn.Module,
     ids: Sequence[int] | Tensor,
@@ -178,6 +184,7 @@ def fill_masks(
     [3, 3]
     """
     architecture = _architecture(model)
+    refuse_classifier(architecture)
     if architecture and architecture.is_causal:
         raise ValueError(f"fill_masks needs a BERT; a {type(model).__name__} continues text, with generate")
     if top_k < 1:

@@ -116,7 +116,8 @@ class HuggingFaceSource(Source):
             self._weights = weights = Weights(family, architecture, weight_files(repository))
         except ValueError as error:
             raise ValueError(f"cannot load {name}: {error}") from None
-        weights.warn(name)
+        weights.warn_of_spare(name)
+        self._has_warned = False
         self._origin = Origin(
             repository.name,
             repository.revision,
@@ -146,3 +147,10 @@ class HuggingFaceSource(Source):
 
     def tensors(self) -> Mapping[str, Any]:
         return self._weights.tensors()
+
+    def tensors_for(self, architecture: Architecture) -> Mapping[str, Any]:
+        tensors = super().tensors_for(architecture)
+        if not self._has_warned:  # only now is it known whether the model needs a masked-LM head
+            self._weights.warn_of_lacking(self.name, tensors)
+        self._has_warned = True
+        return tensors

@@ -7,12 +7,12 @@ import numpy as np
 from megapos.data.batch import IGNORE
 from megapos.data.items import Item
 from megapos.data.samples import Sample
-from megapos.tasks.corpus_data import CorpusData
+from megapos.tasks.corpus_data import CorpusData, Pretraining
 from megapos.tasks.own_data import OwnData
-from megapos.tasks.task import DataRequest, Task, TaskData
+from megapos.tasks.task import DataRequest, TaskData
 
 
-class CausalLM(Task):
+class CausalLM(Pretraining):
     def open_data(self, request: DataRequest) -> TaskData:
         if request.own_class is None:
             return CorpusData(request, masked=False)

@@ -1,11 +1,13 @@
 """Text and token files, as the data of a task."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
-from megapos.data.dataset import Dataset
-from megapos.data.resume import data_differences, describe_data
-from megapos.tasks.task import DataRequest
+from megapos.data.dataset import Dataset, Validation
+from megapos.data.resume import data_differences, describe_data, validation_differences
+from megapos.tasks.evaluation import Evaluation, TokenEvaluation
+from megapos.tasks.task import DataRequest, EvaluationRequest, Task
 
 
 class CorpusData(Dataset):
@@ -31,3 +33,24 @@ class CorpusData(Dataset):
 
     def differences(self, recorded: Mapping[str, Any]) -> list[str]:
         return data_differences(recorded, self)
+
+
+class Pretraining(Task):
+    """A task on corpora. Any corpus can be measured alone, without the one that was trained on."""
+
+    def open_evaluation(self, request: EvaluationRequest) -> Evaluation:
+        config, architecture, recorded = request.config, request.architecture, request.recorded
+        if config.val is None:
+            return super().open_evaluation(request)
+        tokenizer = request.tokenizer if request.knows_tokenizer else None
+        if tokenizer:  # these files are opened alone, and may record no tokenizer
+            config = replace(config, tokenizer=tokenizer.name)
+        validation = Validation.open(
+            config,
+            request.tokenizer,
+            context=architecture.context,
+            masked=self.masks_tokens,
+            vocab_size=architecture.vocab_size,
+        )
+        differences = [] if recorded is None else validation_differences(recorded, validation)
+        return TokenEvaluation(validation.batch, validation.samples, differences, tokenizer)

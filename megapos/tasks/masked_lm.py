@@ -10,12 +10,12 @@ from megapos.data.batch import IGNORE
 from megapos.data.items import Item
 from megapos.data.masking import Masking
 from megapos.data.samples import Sample
-from megapos.tasks.corpus_data import CorpusData
+from megapos.tasks.corpus_data import CorpusData, Pretraining
 from megapos.tasks.own_data import OwnData
-from megapos.tasks.task import DataRequest, Task, TaskData
+from megapos.tasks.task import DataRequest, TaskData
 
 
-class MaskedLM(Task):
+class MaskedLM(Pretraining):
     masks_tokens = True
 
     def open_data(self, request: DataRequest) -> TaskData:

@@ -2,13 +2,20 @@
 
 from megapos.layers.architecture import Architecture
 from megapos.tasks.causal_lm import CausalLM
+from megapos.tasks.classify import Classify
 from megapos.tasks.masked_lm import MaskedLM
 from megapos.tasks.task import Task
 
 # For each value of `task=`, what each `model.kind` learns.
 TASKS: dict[str, dict[str, Task]] = {
     "pretrain": {"gpt": CausalLM(), "bert": MaskedLM()},
+    "classify": {"gpt": Classify(), "bert": Classify()},
 }
+
+
+def usual_task_name(architecture: Architecture) -> str:
+    """For a model that no run describes, such as an export."""
+    return "classify" if architecture.labels else "pretrain"
 
 
 def task_for(name: str, architecture: Architecture) -> Task:

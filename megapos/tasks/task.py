@@ -3,13 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Protocol, runtime_checkable
 
 from megapos.data.batch import Batch
 from megapos.data.config import DataConfig
-from megapos.data.tokenizer import Tokenizer
+from megapos.data.tokenizer import ByteTokenizer, Tokenizer
 from megapos.layers.architecture import Architecture
 from megapos.models.kinds import stock_class
+from megapos.tasks.evaluation import Evaluation, TokenEvaluation
 
 
 @dataclass(frozen=True)
@@ -29,12 +30,27 @@ class DataRequest:
     own_class: Callable[..., Any] | None = None
 
 
+@dataclass(frozen=True, kw_only=True)
+class EvaluationRequest(DataRequest):
+    """What `megapos eval` is asked to measure. Files that the user has named are in `config.val`.
+
+    Attributes:
+        recorded: the run's `TaskData.describe()` if its own validation split is meant, or else None.
+        knows_tokenizer: False if the model has none, and `tokenizer` only fills the field.
+        wants_predictions: only a task that `learns_labels` is asked for them.
+    """
+
+    recorded: Mapping[str, Any] | None
+    knows_tokenizer: bool
+    wants_predictions: bool
+
+
 class TaskData(Protocol):
     """A run's samples, by number. It is opened once before the ranks start, and then by every rank.
 
     A sample must depend on the request and on its number alone, however the numbers are split into calls.
     That makes every layout see the same data, and a resume exact. Batches of equal `count` must have
-    `tokens` of one shape, since the stages of a pipeline agree on it once.
+    `tokens` of one shape, unless the task `runs_end_to_end`.
 
     Attributes:
         notes: sentences for the run's header.
@@ -63,14 +79,26 @@ class TaskData(Protocol):
         """How the data differs from an earlier `describe()`, as phrases. With any, a run cannot go on."""
 
 
+@runtime_checkable
+class CountsTokens(Protocol):
+    """A `TaskData` whose samples are shorter than the context says so, for the logged tokens and speed."""
+
+    def count_tokens(self, first_sample: int, count: int) -> int:
+        """The real tokens in that `train_batch`."""
+
+
 class Task(ABC):
     """Gives the batches, and the class of the model whose `loss(batch)` is trained on.
 
     Attributes:
         masks_tokens: whether it hides tokens of its input, at `data.mask_rate`.
+        learns_labels: whether its model has `model.labels` for outputs, and not the vocabulary.
+        runs_end_to_end: whether a batch is one row of samples with no padding, and so of any length.
     """
 
     masks_tokens: ClassVar[bool] = False
+    learns_labels: ClassVar[bool] = False
+    runs_end_to_end: ClassVar[bool] = False
 
     @abstractmethod
     def open_data(self, request: DataRequest) -> TaskData:
@@ -83,6 +111,21 @@ class Task(ABC):
         layout's. `request()` loads the tokenizer, so call it only to look at the data.
         """
         return {}
+
+    def open_evaluation(self, request: EvaluationRequest) -> Evaluation:
+        """What `megapos eval` measures: by default, the loss on the validation split of `open_data`."""
+        data = self.open_data(request)
+        differences = [] if request.recorded is None else data.differences(request.recorded)
+        tokenizer = request.tokenizer if request.knows_tokenizer else None
+        return TokenEvaluation(data.validation_batch, data.validation_samples, differences, tokenizer)
+
+    def validation_metrics(self, means: Mapping[str, float]) -> dict[str, float]:
+        """What is logged, from each sum of a validation's losses divided by their count."""
+        return dict(means)
+
+    def loss_unit(self, architecture: Architecture, tokenizer: Tokenizer | None) -> str:
+        """The words that follow the validation loss at the end of a run."""
+        return "nats a byte" if isinstance(tokenizer, ByteTokenizer) else "nats a token"
 
     def model_class(self, architecture: Architecture) -> Any:
         """The class that is trained unless `model._target_` names another."""

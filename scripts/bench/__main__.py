@@ -8,13 +8,14 @@ from pathlib import Path
 import torch
 from megapos.train.settings import hardware
 
-from . import baselines, head, layouts, speedrun, steps
+from . import baselines, classify, head, layouts, speedrun, steps
 from .harness import Setup
 
 WORKLOADS: dict[str, Callable[[Setup], None]] = {
     "head": head.benchmark,
     **{name: lambda setup, c=contest: steps.contest(setup, *c) for name, contest in steps.CONTESTS.items()},
     "speedrun": speedrun.benchmark,
+    "classify": classify.benchmark,
     "layouts": layouts.memory,
     "scaling": layouts.scaling,
     "checkpoint": layouts.checkpoint,
@@ -32,6 +33,7 @@ def main() -> None:
     parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
     parser.add_argument("--rounds", type=int, default=3, help="how often each contestant runs (default: 3)")
     parser.add_argument("--corpus", type=Path, help="Tiny Shakespeare, for `speedrun`")
+    parser.add_argument("--sst2", type=Path, metavar="FOLDER", help="train.tsv and dev.tsv, for `classify`")
     parser.add_argument("--small", action="store_true", help="tiny sizes, to see that the benchmark works")
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - set(WORKLOADS):
@@ -40,7 +42,9 @@ def main() -> None:
     machine = hardware.describe(torch.device(device))
     print(f"{machine['device']}, {machine['cores']} cores, torch {machine['versions']['torch']}")
     with tempfile.TemporaryDirectory() as scratch:
-        setup = Setup(device, arguments.rounds, Path(scratch), arguments.corpus, arguments.small)
+        setup = Setup(
+            device, arguments.rounds, Path(scratch), arguments.corpus, arguments.small, arguments.sst2
+        )
         for name in arguments.workloads or DEFAULT[device]:
             WORKLOADS[name](setup)
 

@@ -25,6 +25,7 @@ class Setup:
     scratch: Path
     corpus: Path | None
     small: bool
+    sst2: Path | None = None
 
     @property
     def precision(self) -> str:

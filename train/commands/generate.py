@@ -34,9 +34,11 @@ def main(argv: list[str]) -> None:
     if SURROGATES.search(args.prompt):
         raise ValueError("--prompt is not UTF-8; convert it, or set the terminal to UTF-8")
 
+    from megapos.models.generation import refuse_classifier
     from megapos.models.pretrained import open_source
 
     source = open_source(args.source)
+    refuse_classifier(source.architecture)
     check_named_classes(source, args, ["generate", *argv])
     tokenizer = choose_tokenizer(source, args)
     if source.architecture.is_causal:

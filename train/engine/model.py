@@ -107,7 +107,9 @@ def compile_blocks(model: nn.Module, config: Config) -> None:
         if isinstance(module, VocabParallelHead) and config.train.device == "cuda":
             module.compiled = True  # on the CPU, the head's eager passes are the faster ones
     blocks = find_blocks(model).values()
+    # With None, the second length that a block sees gives it a graph for all lengths.
+    dynamic = None if task_for(config.task, config.model).runs_end_to_end else False
     for block in blocks:
-        block.forward = torch.compile(block.forward, dynamic=False)
+        block.forward = torch.compile(block.forward, dynamic=dynamic)
     if not blocks:
         model.compile()

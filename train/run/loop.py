@@ -38,7 +38,7 @@ def train(device: torch.device, job: Job) -> Outcome:
     checkpoint, problems = run.newest_checkpoint(shared_damage)
     engine = start_engine(config, device, checkpoint)
     base = record_base(engine, checkpoint)
-    progress = Progress(engine, checkpoint)
+    progress = Progress(engine, data, checkpoint)
     if first_rank:
         run.rewind(progress.step)
     saver = Saver(run, config.checkpoint.keep)

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from megapos.checkpoint import Checkpoint
-from megapos.data.tokenizer import ByteTokenizer, Tokenizer
+from megapos.data.tokenizer import Tokenizer
+from megapos.tasks.registry import task_for
 
 from ..settings.compose import as_override, quoted
 from ..settings.config import Config, ModelConfig
@@ -56,8 +57,8 @@ def conclude(job: Job, outcome: Outcome) -> None:
     elif outcome.step < config.last_step:
         print(f"Stopped by a callback and saved step {outcome.step}.")
     if outcome.val_loss is not None and not outcome.stop_signal:
-        unit = "byte" if isinstance(tokenizer, ByteTokenizer) else "token"
-        print(f"Validation loss {outcome.val_loss:.4f} nats a {unit} after step {outcome.step}")
+        unit = task_for(config.task, config.model).loss_unit(config.model, tokenizer)
+        print(f"Validation loss {outcome.val_loss:.4f} {unit} after step {outcome.step}")
         if tokenizer is not None and _can_sample(config, tokenizer):
             print(f"Sample:\n{_sample(config, tokenizer)}\n")
     if outcome.step < config.train.steps:
@@ -68,7 +69,7 @@ def conclude(job: Job, outcome: Outcome) -> None:
 def _can_sample(config: Config, tokenizer: Tokenizer) -> bool:
     model = config.model
     is_wanted = config.train.sample_tokens > 0 and token_flops(config) < SAMPLE_FLOPS
-    can_write = model.kind == "gpt" and tokenizer.vocab_size <= model.vocab_size
+    can_write = model.kind == "gpt" and not model.labels and tokenizer.vocab_size <= model.vocab_size
     return is_wanted and can_write and not _needs_users_class(model)
 
 

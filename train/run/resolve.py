@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from megapos.models.pretrained import Source
 
 CPU_MICRO_BATCH_TOKENS = 4096
+LABEL_SETTINGS = ("model.labels", "data.pair_key", "data.label_key", "data.label_type")
 # Operations for each CPU core or GPU in a run above which compiling saves more time than it takes.
 COMPILE_FLOPS = {"cpu": 1.5e14, "cuda": 3e16}
 
@@ -78,7 +79,12 @@ def resolve_model(config: Config, stated: Collection[str] = ()) -> None:
     if config.model.init_from is not None:
         _adopt_source(config, stated)
     config.model.vocab_size = config.model.vocab_size or tokenizer_for(config.data).vocab_size
-    usual = task_for(config.task, config.model).usual_settings(lambda: data_request(config), given)
+    task = task_for(config.task, config.model)
+    if not task.learns_labels:
+        if unused := [key for key in LABEL_SETTINGS if given.get(key, defaults[key]) != defaults[key]]:
+            raise ValueError(f"{unused[0]} would go unused in task={config.task}; set task=classify")
+        config.model.labels = []  # those of `model.init_from`
+    usual = task.usual_settings(lambda: data_request(config), given)
     vars(config).update(vars(config.changed({key: usual[key] for key in usual.keys() - given.keys()})))
     config.model = config.model.completed()
 
