@@ -18,7 +18,7 @@ from megapos.layers.linear import ColumnParallelLinear, RowParallelLinear
 from megapos.layers.named_draws import draws_by_name
 from megapos.layers.norm import Norm
 from megapos.layers.parts import Parts, build_part, run_part
-from megapos.parallel.grid import Group
+from megapos.parallel.grid import Group, group_size
 from megapos.parallel.shard import GroupModule
 
 
@@ -150,8 +150,12 @@ class Block(GroupModule):
         sequences: Sequences,
         dropout_seeds: tuple[Tensor | None, Tensor | None] = (None, None),
         cache: LayerCache | None = None,
+        only: Tensor | None = None,
     ) -> Tensor:
-        """`dropout_seeds` has a seed for each token, for each of the two branches."""
+        """`dropout_seeds` has a seed for each token, for each of the two branches.
+
+        `only` lists the tokens to return, and the MLP then skips the rest. It needs `can_skip_tokens`.
+        """
 
         def called(part: str, module: Callable) -> Callable:
             if part not in self.own_parts:
@@ -161,15 +165,23 @@ class Block(GroupModule):
         def attend(x: Tensor) -> Tensor:
             return self.attention(x, sequences) if cache is None else self.attention(x, sequences, cache)
 
-        branches = (
-            (called("attention", attend), called("norm", self.attention_norm)),
-            (called("mlp", self.mlp), called("norm", self.mlp_norm)),
-        )
-        block_input = x
-        for (branch, norm), seeds in zip(branches, dropout_seeds, strict=True):
+        def add(
+            x: Tensor, branch_input: Tensor, branch: Callable, norm: Callable, seeds: Tensor | None
+        ) -> Tensor:
             if self.post_norm:
-                x = norm(x + seeded_dropout(branch(x), seeds, self.dropout))
-            else:
-                branch_input = block_input if self.parallel_residual else x
-                x = x + seeded_dropout(branch(norm(branch_input)), seeds, self.dropout)
-        return x
+                return norm(x + seeded_dropout(branch(branch_input), seeds, self.dropout))
+            return x + seeded_dropout(branch(norm(branch_input)), seeds, self.dropout)
+
+        block_input, (attention_seeds, mlp_seeds) = x, dropout_seeds
+        x = add(x, x, called("attention", attend), called("norm", self.attention_norm), attention_seeds)
+        mlp_input = block_input if self.parallel_residual else x
+        if only is not None:
+            x, mlp_input = x.index_select(0, only), mlp_input.index_select(0, only)
+            mlp_seeds = None if mlp_seeds is None else mlp_seeds.index_select(0, only)
+        return add(x, mlp_input, called("mlp", self.mlp), called("norm", self.mlp_norm), mlp_seeds)
+
+    @property
+    def can_skip_tokens(self) -> bool:
+        """Whether this rank has all the tokens, and what follows attention treats each on its own."""
+        is_stock = type(self) is Block and type(self.mlp) is MLP and not self.own_parts
+        return is_stock and group_size(self.group) == 1

@@ -22,6 +22,7 @@ from megapos.layers.linear import ColumnParallelLinear
 from megapos.models.bert import Transform, replicated_dense
 from megapos.models.label_metrics import class_sums, regression_sums
 from megapos.models.loss import Loss
+from megapos.models.pooling import EndToEnd, Rows
 from megapos.models.transformer import Transformer
 
 BEFORE_DENSE, BEFORE_OUTPUT = -2, -3  # dropout's places; those of the body start at -1
@@ -90,15 +91,15 @@ class Classifier(Transformer):
                 numbers them from 0.
         """
         seed, first_sample = self._dropout_key(seed, first_sample)
+        texts = EndToEnd(options["document_ids"][0], samples) if samples else Rows(input_ids, attention_mask)
+        if not self.architecture.mean_pooling:
+            options["only"] = texts.last_tokens() if self.architecture.is_causal else texts.first_tokens()
         hidden = self.hidden_states(
             input_ids, attention_mask, seed=seed, first_sample=first_sample, end_to_end=samples > 0, **options
         )
         if not self.is_last_stage:
             return hidden
-        if samples:
-            pooled = self._pool_end_to_end(hidden[0], options["document_ids"][0], samples)
-        else:
-            pooled = self._pool_rows(hidden, attention_mask)
+        pooled = texts.means(hidden) if self.architecture.mean_pooling else hidden[0]
         if self.transform is not None:
             pooled = self.transform(pooled)
         if self.pooler is not None:
@@ -107,22 +108,6 @@ class Classifier(Transformer):
         if self.training and seed is not None:
             seeds = token_seeds(seed, first_sample, len(pooled), 1, pooled.device)
         return self.classifier(pooled, seeds)
-
-    def _pool_rows(self, hidden: Tensor, attention_mask: Tensor | None) -> Tensor:
-        real = torch.ones_like(hidden[..., 0], dtype=torch.long) if attention_mask is None else attention_mask
-        real = real.long()
-        if self.architecture.mean_pooling:
-            return (hidden * real[..., None]).sum(1) / real.sum(1, keepdim=True)
-        columns = (real.cumsum(1) if self.architecture.is_causal else real).argmax(1)  # the first maximum
-        return hidden[torch.arange(len(hidden), device=hidden.device), columns]
-
-    def _pool_end_to_end(self, hidden: Tensor, document_ids: Tensor, samples: int) -> Tensor:
-        edges = torch.searchsorted(document_ids, torch.arange(samples + 1, device=hidden.device))
-        if self.architecture.mean_pooling:
-            exact = hidden.to(at_least_fp32(hidden.dtype))
-            totals = exact.new_zeros(samples, hidden.shape[1]).index_add(0, document_ids, exact)
-            return (totals / edges.diff()[:, None]).to(hidden.dtype)
-        return hidden.index_select(0, edges[1:] - 1 if self.architecture.is_causal else edges[:-1])
 
     def run_stage(self, batch: Batch, stream: Tensor | None) -> Tensor | Loss:
         output = batch_logits(self, batch) if stream is None else batch_logits(self, batch, stream=stream)

@@ -161,6 +161,7 @@ class Transformer(GroupModule):
         seed: int | None = None,
         first_sample: int = 0,
         end_to_end: bool = False,
+        only: Tensor | None = None,
         stream: Tensor | None = None,
     ) -> Tensor:
         """The last layer's output, `[batch, length, hidden]`, for `[batch, length]` ids.
@@ -172,6 +173,7 @@ class Transformer(GroupModule):
             seed, first_sample: dropout depends on the seed and on the number of each sample alone. Without
                 a seed they are the trainer's, or else one is drawn on the group's first rank.
             end_to_end: the samples are not the rows, but the documents of one row, numbered from 0.
+            only: the flat indices of the tokens that are needed. The result is then `[1, those, hidden]`.
             stream: the previous pipeline stage's output.
         """
         architecture, cached = self.architecture, cache[0].length if cache else 0
@@ -196,23 +198,31 @@ class Transformer(GroupModule):
             stream = seeded_dropout(
                 own_tokens(embedded, self.sequence_group), placed[-1], architecture.dropout
             )
+        is_selected = False
         for name, block in self.blocks.items():
             index = int(name)
             dropout_seeds = placed[2 * index], placed[2 * index + 1]
             arguments = stream, sequences[architecture.window_of(index)], dropout_seeds
+            is_last = self.is_last_stage and name == list(self.blocks)[-1]
+            is_selected = only is not None and is_last and getattr(block, "can_skip_tokens", False)
+            selection = {"only": only} if is_selected else {}
             # The attention kernel draws from the device's generator, which must differ between ranks.
             draw = input_ids.device, seed, first_sample, index, group_rank(self.group)
             with seeded(*draw) if self.training and architecture.attention_dropout else nullcontext():
                 if self.recompute and cache is None and torch.is_grad_enabled():
-                    stream = checkpoint(block, *arguments, use_reentrant=False)
+                    stream = checkpoint(block, *arguments, use_reentrant=False, **selection)
                 else:
-                    stream = block(*arguments, cache[index] if cache else None)
+                    stream = block(*arguments, cache[index] if cache else None, **selection)
         if not self.is_last_stage:
             return stream
+        if is_selected:
+            return self.norm(stream).unsqueeze(0)
         rows = Sequences(batch, length, inputs.causal)
         if "norm" in self.own_parts:
-            return self.norm(all_tokens(stream, rows, self.sequence_group))
-        return all_tokens(self.norm(stream), rows, self.sequence_group)
+            hidden = self.norm(all_tokens(stream, rows, self.sequence_group))
+        else:
+            hidden = all_tokens(self.norm(stream), rows, self.sequence_group)
+        return hidden if only is None else hidden.flatten(0, 1).index_select(0, only).unsqueeze(0)
 
     def _sequences(self, inputs: Inputs, positions: Tensor, window: int) -> Sequences:
         rotary = self.window_rotary if window else self.rotary
