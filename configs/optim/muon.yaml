@@ -1,4 +1,4 @@
-# Muon for the block matrices and AdamW for the rest, at a flat rate that then falls linearly to zero.
+# Muon for the hidden matrices and AdamW for the rest, at a flat rate that then falls linearly to zero.
 name: muon
 lr: 0.02
 adamw_lr_scale: 0.15
