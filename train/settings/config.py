@@ -273,6 +273,8 @@ class Config:
 
 
 SECTIONS = tuple(section.name for section in fields(Config) if is_dataclass(section.type))
+# Every stored config has these. One that is older than a section gets its defaults.
+FIRST_SECTIONS = ("model", "data", "optim", "parallel", "train", "checkpoint", "launch", "log")
 TOP_LEVEL = ("task", "callbacks")  # the settings that are in no section
 SECTIONS_WITH_CLASS = ("model", "data", "optim")  # these have a `_target_` and `args`
 # These decide how the ranks share the work, and never the result.

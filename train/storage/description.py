@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 from megapos.checkpoint import FORMAT_VERSION
 
 from ..settings.compose import brief_errors
-from ..settings.config import SECTIONS, TOP_LEVEL, Config
+from ..settings.config import FIRST_SECTIONS, SECTIONS, TOP_LEVEL, Config
 from .files import write_whole
 
 CONFIG, RECORD = "config.yaml", "megapos.json"
@@ -108,8 +108,8 @@ def has_written_config(folder: Path) -> bool:
         settings = yaml.safe_load(text)
     except (OSError, ValueError, yaml.YAMLError):
         return False
-    expected = [*SECTIONS, "run_dir"]
-    is_whole = isinstance(settings, dict) and [key for key in settings if key not in TOP_LEVEL] == expected
+    expected, later = [*FIRST_SECTIONS, "run_dir"], {*SECTIONS, *TOP_LEVEL}.difference(FIRST_SECTIONS)
+    is_whole = isinstance(settings, dict) and [key for key in settings if key not in later] == expected
     return is_whole and _as_yaml(settings) == text.replace("${", "\\${")
 
 
@@ -121,7 +121,7 @@ def _read_config(path: Path) -> Config:
     try:
         with brief_errors():
             settings = OmegaConf.load(path)
-            if missing := [name for name in SECTIONS if name not in settings]:
+            if missing := [name for name in FIRST_SECTIONS if name not in settings]:
                 raise ValueError(f"it has no section `{missing[0]}`")
             config = Config.parse(settings)
         config.check()

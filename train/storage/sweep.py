@@ -7,7 +7,7 @@ from pathlib import Path
 
 import yaml
 
-from ..settings.config import LAYOUT, SECTIONS, TOP_LEVEL, Config
+from ..settings.config import FIRST_SECTIONS, LAYOUT, SECTIONS, TOP_LEVEL, Config
 from .description import RunDescription
 from .run_folder import RunFolder
 
@@ -29,7 +29,7 @@ def check_sweep_folder(folder: Path) -> None:
         )
     if (summary := folder / "multirun.yaml").exists():
         content = yaml.safe_load(summary.read_bytes())
-        if not (isinstance(content, dict) and content.keys() >= {"hydra", *SECTIONS}):
+        if not (isinstance(content, dict) and content.keys() >= {"hydra", *FIRST_SECTIONS}):
             raise ValueError(f"run_dir={folder} holds a {summary.name} that is not ours; use a new folder")
 
 
