@@ -154,7 +154,7 @@ class Block(GroupModule):
     ) -> Tensor:
         """`dropout_seeds` has a seed for each token, for each of the two branches.
 
-        `only` lists the tokens to return, and the MLP then skips the rest. It needs `can_skip_tokens`.
+        `only` lists the tokens to return, and the MLP then skips the rest. The block must be `is_plain`.
         """
 
         def called(part: str, module: Callable) -> Callable:
@@ -181,7 +181,7 @@ class Block(GroupModule):
         return add(x, mlp_input, called("mlp", self.mlp), called("norm", self.mlp_norm), mlp_seeds)
 
     @property
-    def can_skip_tokens(self) -> bool:
-        """Whether this rank has all the tokens, and what follows attention treats each on its own."""
-        is_stock = type(self) is Block and type(self.mlp) is MLP and not self.own_parts
-        return is_stock and group_size(self.group) == 1
+    def is_plain(self) -> bool:
+        """Whether this rank has all the tokens, and megapos's own layers alone see them."""
+        is_stock = (type(self), type(self.attention), type(self.mlp)) == (Block, Attention, MLP)
+        return is_stock and not self.own_parts and group_size(self.group) == 1

@@ -19,11 +19,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from megapos.layers.cross_entropy import at_least_fp32
 from megapos.layers.kernels import attend
 from megapos.layers.masks import extended_attention_mask
 
 SHORT_ROW = 128  # up to this length, masking the whole row is as fast as moving its tokens
-NARROWEST_BUCKET = 16
+NARROWEST_BUCKET, WIDEST_IN_FP32 = 16, 64
 MOVING_COST = 64  # moving a token there and back takes about as long as attending to this many keys
 
 
@@ -109,12 +110,20 @@ class Documents:
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
         if (buckets := self._buckets) is None:
             return attend(q, k, v, self._whole_mask, False, dropout)
-        # The filler comes after a document, so causal attention never sees it.
         parts = [
-            attend(*inputs, None if self.causal else real, self.causal, dropout)
+            self._attend_in_bucket(inputs, real, dropout)
             for real, *inputs in zip(buckets.real, *map(buckets.cut, (q, k, v)), strict=True)
         ]
         return buckets.join(parts, len(q))
+
+    def _attend_in_bucket(self, inputs: list[Tensor], real: Tensor, dropout: float) -> Tensor:
+        """Narrow buckets run in fp32. That is as fast, and needs no new kernel for each count of documents."""
+        (q, k, v), dtype = inputs, inputs[0].dtype
+        if real.shape[-1] <= WIDEST_IN_FP32:
+            q, k, v = (x.to(at_least_fp32(dtype)) for x in inputs)
+        mask = None if self.causal else real  # the filler comes last, so causal attention never sees it
+        with torch.autocast("cpu", enabled=False):
+            return attend(q, k, v, mask, self.causal, dropout).to(dtype)
 
     @cached_property
     def _buckets(self) -> Buckets | None:

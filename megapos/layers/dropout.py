@@ -66,7 +66,10 @@ def seeded_dropout(x: Tensor, seeds: Tensor | None, rate: float) -> Tensor:
     # Both halves are well mixed already, and only the high bits decide, so a short hash will do.
     bits = _times(seeds[:, None] ^ columns, _MULTIPLIERS[0])
     bits = _times(bits.bitwise_xor_(bits >> 15), _MULTIPLIERS[1])
-    return x.where(bits >= int(rate * 2**32) - 2**31, 0) * (1 / (1 - rate))
+    threshold = int(rate * 2**32) - 2**31
+    if x.is_cpu and not torch.compiler.is_compiling():  # its kernels for booleans are not vectorised
+        return (x * bits.ge_(threshold).to(x.dtype)).mul_(1 / (1 - rate))
+    return x.where(bits >= threshold, 0) * (1 / (1 - rate))
 
 
 @dataclass

@@ -1,10 +1,22 @@
-"""Scaled dot-product attention under a plain mask, by whichever way is the fastest."""
+"""What makes the kernels fast: the choice of one for attention, and the sizes that suit a CPU's."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 SHORT = 512  # keys up to which it is worth keeping a CPU's attention weights for the backward pass
+
+
+def filler_rows(stream: Tensor) -> int:
+    """How many rows to add to a `[tokens, hidden]` stream whose length differs from batch to batch.
+
+    For 16-bit products a CPU generates and keeps a kernel for every shape. With a new length in each step
+    that takes time, and the kept kernels fragment the heap by megabytes a step. About 1% more rows leave 32
+    lengths between one power of two and the next.
+    """
+    if not stream.is_cpu or (stream.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")):
+        return 0
+    return -len(stream) % max(2 ** len(stream).bit_length() // 64, 1)
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, dropout: float) -> Tensor:

@@ -4,6 +4,7 @@ from contextlib import nullcontext
 from typing import Any, ClassVar, cast
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -14,6 +15,7 @@ from megapos.layers.block import Block, hidden_norm
 from megapos.layers.dropout import next_pass, seeded_dropout, seeds_at, seeds_of, token_seeds
 from megapos.layers.head import VocabParallelHead
 from megapos.layers.init import init_method_normal, seeded
+from megapos.layers.kernels import filler_rows
 from megapos.layers.named_draws import draws_by_name
 from megapos.layers.parts import PART_NAMES, Parts, all_tokens, build_part, own_tokens
 from megapos.layers.rotary import RotaryEmbedding
@@ -198,14 +200,16 @@ class Transformer(GroupModule):
             stream = seeded_dropout(
                 own_tokens(embedded, self.sequence_group), placed[-1], architecture.dropout
             )
-        is_selected = False
-        for name, block in self.blocks.items():
+        are_plain = len(self.blocks) > 0 and all(getattr(b, "is_plain", False) for b in self.blocks.values())
+        selects_early = only is not None and are_plain and self.is_last_stage
+        if filler := filler_rows(stream) if end_to_end and are_plain else 0:
+            stream = F.pad(stream, (0, 0, 0, filler))
+            placed = {place: x if x is None else F.pad(x, (0, filler)) for place, x in placed.items()}
+        for number, (name, block) in enumerate(self.blocks.items(), 1):
             index = int(name)
             dropout_seeds = placed[2 * index], placed[2 * index + 1]
             arguments = stream, sequences[architecture.window_of(index)], dropout_seeds
-            is_last = self.is_last_stage and name == list(self.blocks)[-1]
-            is_selected = only is not None and is_last and getattr(block, "can_skip_tokens", False)
-            selection = {"only": only} if is_selected else {}
+            selection = {"only": only} if selects_early and number == len(self.blocks) else {}
             # The attention kernel draws from the device's generator, which must differ between ranks.
             draw = input_ids.device, seed, first_sample, index, group_rank(self.group)
             with seeded(*draw) if self.training and architecture.attention_dropout else nullcontext():
@@ -213,10 +217,11 @@ class Transformer(GroupModule):
                     stream = checkpoint(block, *arguments, use_reentrant=False, **selection)
                 else:
                     stream = block(*arguments, cache[index] if cache else None, **selection)
+        if selects_early:
+            return self.norm(stream).unsqueeze(0)
+        stream = stream[:-filler] if filler else stream
         if not self.is_last_stage:
             return stream
-        if is_selected:
-            return self.norm(stream).unsqueeze(0)
         rows = Sequences(batch, length, inputs.causal)
         if "norm" in self.own_parts:
             hidden = self.norm(all_tokens(stream, rows, self.sequence_group))

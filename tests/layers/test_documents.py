@@ -41,10 +41,10 @@ def test_the_work_follows_the_documents_and_not_the_row():
     def flops(length):
         q = torch.zeros(1, 1, length, 8, dtype=torch.bfloat16)
         with FlopCounterMode(display=False) as counter:
-            Documents(torch.arange(length)[None] // 32, causal=False).attend(q, q, q)
+            Documents(torch.arange(length)[None] // 96, causal=False).attend(q, q, q)
         return counter.get_total_flops()
 
-    assert flops(2048) == 8 * flops(256) == 2048 * 32 * 8 * 4
+    assert flops(3072) == 8 * flops(384) == 3072 * 96 * 8 * 4
 
 
 def test_one_compiled_graph_serves_all_documents_and_lengths():

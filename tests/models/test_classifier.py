@@ -9,6 +9,7 @@ import transformers
 from safetensors.torch import load_file
 
 from megapos import GPT, Architecture, Batch, Classifier, full_state_dict, generate, load_pretrained
+from megapos.layers.kernels import filler_rows
 from megapos.models.classifier import batch_logits
 from megapos.models.huggingface.writer import export
 from megapos.models.label_metrics import class_sums, scores
@@ -79,6 +80,15 @@ def test_dropout_is_the_same_in_rows_and_end_to_end():
     batch = Batch(IDS[REAL][None], torch.zeros(3), torch.arange(3).repeat_interleave(MASK.sum(1))[None])
     torch.testing.assert_close(batch_logits(model, batch, **key), model(IDS, MASK, **key))
     assert not torch.allclose(model(IDS, MASK, **key), model(IDS, MASK, seed=1, first_sample=6))
+
+
+def test_the_rows_that_fill_up_a_16_bit_pass_change_nothing():
+    architecture = Architecture(vocab_size=37, layers=2, dropout=0.3, position="rotary", labels=LABELS)
+    model, ids = Classifier(architecture), torch.randint(37, (3, 43))
+    batch = Batch(ids.view(1, -1), torch.zeros(3), torch.arange(3).repeat_interleave(43)[None])
+    with torch.autocast("cpu", torch.bfloat16):
+        assert filler_rows(torch.zeros(3 * 43, 1)) == 3
+        torch.testing.assert_close(batch_logits(model, batch, seed=1), model(ids, seed=1), atol=0.01, rtol=0)
 
 
 def test_macro_f1_leaves_out_a_label_that_never_occurs():
