@@ -1,19 +1,20 @@
 """Text to ids and back, as `transformers.AutoTokenizer` does it: raw bytes, or any `tokenizer.json`."""
 
+import copy
 import json
 import re
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import xxhash
 
 from .tokenizer_classes import FRAMES
-from .tokenizer_files import CONFIG, DEFINITION, TokenizerFiles
+from .tokenizer_files import CONFIG, DEFINITION, END_OF_TURN, TokenizerFiles
 
 # For a tokenizer whose files name no tokens, as when tokenizer.json is all there is.
 CONVENTIONAL_TOKENS = {
@@ -42,6 +43,7 @@ class Tokenizer(ABC):
         vocab_size: one more than the highest id.
         end_of_text: the token that ends a document, whose id is `end_of_text_id`.
         mask_id: the id of `[MASK]`, or None.
+        named_tokens: the tokens that have a role, such as `{"eos_token": "</s>"}`.
         special_ids: the ids that stand for no text.
         added_tokens: the tokens that it finds in a text by their spelling, before it splits the rest.
         opening_ids, closing_ids: its frame, which it puts around a text: `<s>`, or `[CLS]` and `[SEP]`.
@@ -85,11 +87,11 @@ class Tokenizer(ABC):
         self._special = special | set(files.named_tokens.values())
         self.special_ids = frozenset(vocabulary[token] for token in (*self._special, self.end_of_text))
 
-        self._named_tokens = dict(files.named_tokens or conventional)
+        self.named_tokens = dict(files.named_tokens or conventional)
         self._extra_settings = {}
         if self.end_of_text != (roles.get("eos_token") or roles.get("sep_token")):
             if self.end_of_text in self._special and ORDINARY_END not in files.settings:
-                self._named_tokens["eos_token"] = self.end_of_text
+                self.named_tokens["eos_token"] = self.end_of_text
             else:
                 self._extra_settings[ORDINARY_END] = self.end_of_text
 
@@ -110,6 +112,21 @@ class Tokenizer(ABC):
     def encode(self, text: str, special_tokens: str = "parse") -> list[int]:
         """The ids of `text`, with no frame. A spelled special token is that token, or else `"text"`."""
         return self.encode_batch([text], special_tokens)[0].tolist()
+
+    def id_of(self, token: str) -> int:
+        return self._vocabulary[token]
+
+    @property
+    def stop_ids(self) -> tuple[int, ...]:
+        """What a model that was trained with it writes at the end: of a text, and of any chat turn."""
+        ends = (self.end_of_text, self.files.settings.get(END_OF_TURN))
+        return tuple(self._vocabulary[token] for token in ends if token in self._vocabulary)
+
+    def with_files(self, files: TokenizerFiles) -> Self:
+        """A copy that saves other files, which must give the same ids."""
+        changed = copy.copy(self)
+        changed.files = files
+        return changed
 
     def encode_input(self, text: str) -> list[int]:
         """The ids of `text` in the whole frame: the `input_ids` that `AutoTokenizer` gives."""
@@ -193,7 +210,7 @@ class Tokenizer(ABC):
         Write a model's `config.json` into the folder first. A setting is then added only where
         transformers 4 or 5 would otherwise get other ids, or give that model token types that it has not.
         """
-        self.files.save(Path(folder), self._named_tokens, self._extra_settings)
+        self.files.save(Path(folder), self.named_tokens, self._extra_settings)
 
 
 class ByteTokenizer(Tokenizer):
@@ -295,20 +312,7 @@ class LibraryTokenizer(Tokenizer):
 
     @cached_property
     def _plain_backend(self) -> Any:
-        """A backend to which a spelled special token is text."""
-        import tokenizers
-
-        definition = json.loads(self._backend.to_str())
-        if definition["model"]["type"] == "Unigram":
-            # It would find them among its pieces, so they get names that begin with a noncharacter.
-            hidden = {token: f"\ufdd0{token}" for token in self._special}
-            for token in definition["added_tokens"]:
-                token["content"] = hidden.get(token["content"], token["content"])
-            for piece in definition["model"]["vocab"]:
-                piece[0] = hidden.get(piece[0], piece[0])
-        backend = tokenizers.Tokenizer.from_str(json.dumps(definition))
-        backend.encode_special_tokens = True
-        return backend
+        return plain_backend(self._backend, self._special)
 
     def _byte_size(self, token: int) -> int:
         if re.fullmatch("<0x[0-9A-F]{2}>", spelling := self._backend.id_to_token(token) or ""):
@@ -317,6 +321,25 @@ class LibraryTokenizer(Tokenizer):
         text = self.decode([*end, token]).removeprefix(self.decode(end))
         # Only byte-level BPE has other tokens that hold part of a character, with one letter for each byte.
         return len(spelling) if INCOMPLETE in text and INCOMPLETE not in spelling else len(text.encode())
+
+
+def plain_backend(backend: Any, special: Collection[str]) -> Any:
+    """A copy of a `tokenizers.Tokenizer` to which these tokens, and its own special ones, are text."""
+    import tokenizers
+
+    definition = json.loads(backend.to_str())
+    for token in definition["added_tokens"]:
+        token["special"] |= token["content"] in special
+    if definition["model"]["type"] == "Unigram":
+        # It would find them among its pieces, so they get names that begin with a noncharacter.
+        hidden = {token: f"\ufdd0{token}" for token in special}
+        for token in definition["added_tokens"]:
+            token["content"] = hidden.get(token["content"], token["content"])
+        for piece in definition["model"]["vocab"]:
+            piece[0] = hidden.get(piece[0], piece[0])
+    plain = tokenizers.Tokenizer.from_str(json.dumps(definition))
+    plain.encode_special_tokens = True
+    return plain
 
 
 def _identity(vocabulary: dict[str, int], end_of_text_id: int, probe: list[int]) -> str:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,10 +15,11 @@ DEFINITION, CONFIG, MODEL_CONFIG = "tokenizer.json", "tokenizer_config.json", "c
 TOKEN_MAP, ADDED_TOKENS = "special_tokens_map.json", "added_tokens.json"
 # Where there is no config.json, CONFIG has to name the class. This copy lets an export undo that.
 ORIGINAL_CONFIG = "tokenizer_config.original.json"
-TEMPLATE_FOLDER = "additional_chat_templates"
+TEMPLATE, TEMPLATE_FOLDER = "chat_template.jinja", "additional_chat_templates"
+END_OF_TURN = "end_of_turn"  # our key in CONFIG for the token at which a chat model was taught to stop
 FILES = (
     *(DEFINITION, CONFIG, ORIGINAL_CONFIG, TOKEN_MAP, ADDED_TOKENS),
-    *("chat_template.jinja", "chat_template.json", "vocab.json", "vocab.txt", "merges.txt", "tekken.json"),
+    *(TEMPLATE, "chat_template.json", "vocab.json", "vocab.txt", "merges.txt", "tekken.json"),
     *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "spm.model"),
 )
 
@@ -77,6 +78,23 @@ class TokenizerFiles:
     def named_tokens(self) -> dict[str, str]:
         """Such as `{"eos_token": "</s>"}`."""
         return {role: _spelling(self.settings[role]) for role in ROLES if self.settings.get(role)}
+
+    @property
+    def chat_template(self) -> str | None:
+        """The file of that name goes before the config, which may hold several templates by name."""
+        if TEMPLATE in self.content:
+            return self.content[TEMPLATE].decode("utf-8-sig")
+        stated = self.object(CONFIG).get("chat_template")
+        if isinstance(stated, list):
+            stated = {entry["name"]: entry["template"] for entry in stated}
+        return stated.get("default") if isinstance(stated, dict) else stated
+
+    def with_chat_template(self, template: str) -> "TokenizerFiles":
+        return replace(self, content=self.content | {TEMPLATE: template.encode()})
+
+    def with_end_of_turn(self, token: str) -> "TokenizerFiles":
+        content = {name: data for name, data in self.content.items() if name != ORIGINAL_CONFIG}
+        return replace(self, content=content | {CONFIG: _json(self.object(CONFIG) | {END_OF_TURN: token})})
 
     def declares_only(self, tokens: Collection[str]) -> bool:
         """Whether the files beside `tokenizer.json` declare no token but these."""

@@ -3,20 +3,33 @@
 from dataclasses import replace
 
 import numpy as np
+from torch import nn
 
 from megapos.data.batch import IGNORE
 from megapos.data.items import Item
 from megapos.data.samples import Sample
+from megapos.models.generation import generate
 from megapos.tasks.corpus_data import CorpusData
 from megapos.tasks.own_data import OwnData
 from megapos.tasks.task import DataRequest, Task, TaskData
 
+PROMPT = "The"
+
 
 class CausalLM(Task):
+    sample_flops = 1e9
+
     def open_data(self, request: DataRequest) -> TaskData:
         if request.own_class is None:
             return CorpusData(request, masked=False)
         return OwnCausalData(request)
+
+    def sample(self, model: nn.Module, request: DataRequest, max_tokens: int) -> str:
+        tokenizer = request.tokenizer
+        prompt = tokenizer.encode_prompt(PROMPT)
+        tokens = generate(model, prompt, max_tokens, temperature=0.8, vocab_size=tokenizer.vocab_size)
+        shown = [*prompt[len(tokenizer.opening_ids) :], *tokens]
+        return tokenizer.decode(shown).replace(tokenizer.end_of_text, "\n\n")
 
 
 class OwnCausalData(OwnData):

@@ -2,12 +2,14 @@
 
 from megapos.layers.architecture import Architecture
 from megapos.tasks.causal_lm import CausalLM
+from megapos.tasks.chat import Chat
 from megapos.tasks.masked_lm import MaskedLM
 from megapos.tasks.task import Task
 
 # For each value of `task=`, what each `model.kind` learns.
 TASKS: dict[str, dict[str, Task]] = {
     "pretrain": {"gpt": CausalLM(), "bert": MaskedLM()},
+    "chat": {"gpt": Chat()},
 }
 
 

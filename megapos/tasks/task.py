@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
+from torch import nn
+
 from megapos.data.batch import Batch
 from megapos.data.config import DataConfig
 from megapos.data.tokenizer import Tokenizer
@@ -68,13 +70,24 @@ class Task(ABC):
 
     Attributes:
         masks_tokens: whether it hides tokens of its input, at `data.mask_rate`.
+        sample_flops: a model that trains with fewer operations a token is quick enough on the CPU to write
+            a `sample` at the end of its run. 0 is for a task that has no sample.
     """
 
     masks_tokens: ClassVar[bool] = False
+    sample_flops: ClassVar[float] = 0
 
     @abstractmethod
     def open_data(self, request: DataRequest) -> TaskData:
         """Open and check the data. Raises ValueError for what the user must put right."""
+
+    def tokenizer_to_keep(self, tokenizer: Tokenizer) -> Tokenizer:
+        """The tokenizer as the run stores it, and so as its export carries it."""
+        return tokenizer
+
+    def sample(self, model: nn.Module, request: DataRequest, max_tokens: int) -> str:
+        """Text that shows what the trained model has learned."""
+        return ""
 
     def usual_settings(self, request: Callable[[], DataRequest], given: Mapping[str, Any]) -> dict[str, Any]:
         """Values that suit the task and its data, under keys such as `optim.lr`, for a run that is new.

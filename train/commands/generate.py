@@ -1,15 +1,17 @@
-"""`megapos generate`: continue a prompt with a GPT, or fill in `[MASK]` with a BERT."""
+"""`megapos generate`: continue a prompt or chat with a GPT, or fill in `[MASK]` with a BERT."""
 
 from __future__ import annotations
 
 import argparse
 import re
 import sys
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, TextIO
 
 from ..launch.liveness import note_progress
 from ..tools.inference import choose_tokenizer, model_parser, run_model
 from ..tools.named_classes import check_named_classes
+from ..tools.typed_lines import TypedLines
 
 if TYPE_CHECKING:
     from torch import nn
@@ -22,17 +24,24 @@ SURROGATES = re.compile(r"[\ud800-\udfff]")  # what Python makes of invalid byte
 
 
 def main(argv: list[str]) -> None:
-    parser = model_parser("generate", "Continue a prompt with a GPT, or fill in [MASK] with a BERT.")
+    parser = model_parser("generate", "Continue a prompt or chat with a GPT, or fill in [MASK] with a BERT.")
     add = parser.add_argument
     add("--prompt", default="", metavar="TEXT", help="the text to continue (default: a new document)")
-    add("--max-new-tokens", type=int, default=100, metavar="N", help="stop after this many (default: 100)")
+    add("--chat", action="store_true", help="answer --prompt, or else each line of the standard input")
+    add("--system", metavar="TEXT", help="the system prompt of --chat (default: the chat template's own)")
+    add("--max-new-tokens", type=int, metavar="N", help="stop after this many (default: 100; 500 in a chat)")
     add("--temperature", type=float, default=1.0, metavar="T", help="0 is greedy (default: 1)")
     add("--top-k", type=int, metavar="K", help="draw from the K likeliest tokens; for BERT, list K (5)")
     add("--top-p", type=float, metavar="P", help="draw from the fewest tokens whose probabilities reach P")
     add("--seed", type=int, default=0, metavar="N", help="the same seed gives the same text (default: 0)")
     args = parser.parse_args(argv)
-    if SURROGATES.search(args.prompt):
-        raise ValueError("--prompt is not UTF-8; convert it, or set the terminal to UTF-8")
+    for option, text in {"--prompt": args.prompt, "--system": args.system or ""}.items():
+        if SURROGATES.search(text):
+            raise ValueError(f"{option} is not UTF-8; convert it, or set the terminal to UTF-8")
+    if args.system is not None and not args.chat:
+        raise ValueError("--system is for a chat; add --chat")
+    if args.max_new_tokens is None:
+        args.max_new_tokens = 500 if args.chat else 100
 
     from megapos.models.pretrained import open_source
 
@@ -42,8 +51,14 @@ def main(argv: list[str]) -> None:
     if source.architecture.is_causal:
         stop_ids = source.stop_ids
         if source.is_from_a_run or not stop_ids:  # a run has taught the model to end a text with this
-            stop_ids += (tokenizer.end_of_text_id,)
-        run_model(_continue, source, args, tokenizer, stop_ids)
+            stop_ids += tokenizer.stop_ids
+        if args.chat:
+            questions = [args.prompt] if args.prompt else TypedLines(args.tensor)
+            run_model(_chat, source, args, tokenizer, stop_ids, questions)
+        else:
+            run_model(_continue, source, args, tokenizer, stop_ids)
+    elif args.chat:
+        raise ValueError(f"{args.source} is a BERT, and --chat needs a GPT")
     elif tokenizer.mask_id in (ids := tokenizer.encode_input(args.prompt)):
         run_model(_fill, source, args, tokenizer, ids)
     else:
@@ -54,9 +69,48 @@ def main(argv: list[str]) -> None:
 def _continue(
     model: nn.Module, args: argparse.Namespace, tokenizer: Tokenizer, stop_ids: tuple[int, ...]
 ) -> None:
+    _, stopped_by = _write(
+        model, args, tokenizer, stop_ids, tokenizer.encode_prompt(args.prompt), args.prompt
+    )
+    if stopped_by is None:
+        reason = f"after --max-new-tokens {args.max_new_tokens}"
+    else:
+        reason = f"because the model wrote {tokenizer.decode([stopped_by])} (id {stopped_by})"
+    _show(args, f"Stopped {reason}.\n", sys.stderr)
+
+
+def _chat(
+    model: nn.Module,
+    args: argparse.Namespace,
+    tokenizer: Tokenizer,
+    stop_ids: tuple[int, ...],
+    questions: Iterable[str],
+) -> None:
+    """Each answer sees the conversation so far, rendered as in training."""
+    from megapos.data.chat_template import ChatTemplate
+
+    template = ChatTemplate(tokenizer)
+    stop_ids += (template.end_of_turn_id,)
+    messages = [] if args.system is None else [{"role": "system", "content": args.system}]
+    for question in questions:
+        messages.append({"role": "user", "content": question})
+        answer, stopped_by = _write(model, args, tokenizer, stop_ids, template.encode_prompt(messages))
+        messages.append({"role": "assistant", "content": answer})
+        if stopped_by is None:
+            _show(args, f"Stopped after --max-new-tokens {args.max_new_tokens}.\n", sys.stderr)
+
+
+def _write(
+    model: nn.Module,
+    args: argparse.Namespace,
+    tokenizer: Tokenizer,
+    stop_ids: tuple[int, ...],
+    ids: list[int],
+    shown_prompt: str = "",
+) -> tuple[str, int | None]:
+    """Show the text that follows `ids` as it comes. Returns it, and the stop id that ended it, if one did."""
     from megapos.models.generation import generate
 
-    ids = tokenizer.encode_prompt(args.prompt)
     tokens = generate(
         model,
         ids,
@@ -68,16 +122,14 @@ def _continue(
         stop_id=stop_ids,
         vocab_size=tokenizer.vocab_size,
     )
-    _show(args, args.prompt)
+    _show(args, shown_prompt)
+    written = ""
     for text in tokenizer.decode_stream(ids, tokens):
         note_progress()
         _show(args, text)
+        written += text
     _show(args, "\n")
-    if tokens.stopped_by is None:
-        reason = f"after --max-new-tokens {args.max_new_tokens}"
-    else:
-        reason = f"because the model wrote {tokenizer.decode([tokens.stopped_by])} (id {tokens.stopped_by})"
-    _show(args, f"Stopped {reason}.\n", sys.stderr)
+    return written, tokens.stopped_by
 
 
 def _fill(model: nn.Module, args: argparse.Namespace, tokenizer: Tokenizer, ids: list[int]) -> None:

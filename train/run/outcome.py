@@ -6,16 +6,15 @@ from pathlib import Path
 
 from megapos.checkpoint import Checkpoint
 from megapos.data.tokenizer import ByteTokenizer, Tokenizer
+from megapos.tasks.registry import task_for
 
 from ..settings.compose import as_override, quoted
 from ..settings.config import Config, ModelConfig
 from ..settings.costs import token_flops
 from ..settings.targets import defined_in_main
+from .opening import data_request
 from .preparation import Job
 from .result import Result
-
-PROMPT = "The"
-SAMPLE_FLOPS = 1e9  # a model that needs more for a token is too slow to sample from on the CPU
 
 
 @dataclass(frozen=True)
@@ -67,8 +66,9 @@ def conclude(job: Job, outcome: Outcome) -> None:
 
 def _can_sample(config: Config, tokenizer: Tokenizer) -> bool:
     model = config.model
-    is_wanted = config.train.sample_tokens > 0 and token_flops(config) < SAMPLE_FLOPS
-    can_write = model.kind == "gpt" and tokenizer.vocab_size <= model.vocab_size
+    is_small = token_flops(config) < task_for(config.task, model).sample_flops
+    is_wanted = config.train.sample_tokens > 0 and is_small
+    can_write = tokenizer.vocab_size <= model.vocab_size
     return is_wanted and can_write and not _needs_users_class(model)
 
 
@@ -79,14 +79,9 @@ def _needs_users_class(model: ModelConfig) -> bool:
 
 def _sample(config: Config, tokenizer: Tokenizer) -> str:
     """From the checkpoint, so that the layout does not matter."""
-    from megapos.models.generation import generate
     from megapos.models.pretrained import load_pretrained, open_run
 
-    model, prompt = load_pretrained(open_run(str(config.run_dir))), tokenizer.encode_prompt(PROMPT)
-    tokens = generate(
-        model, prompt, config.train.sample_tokens, temperature=0.8, vocab_size=tokenizer.vocab_size
-    )
-    shown = [*prompt[len(tokenizer.opening_ids) :], *tokens]
-    text = tokenizer.decode(shown).replace(tokenizer.end_of_text, "\n\n")
+    model, task = load_pretrained(open_run(str(config.run_dir))), task_for(config.task, config.model)
+    text = task.sample(model, data_request(config, tokenizer), config.train.sample_tokens)
     # An untrained model writes control codes, which a terminal would obey.
     return "".join(c if c.isprintable() or c == "\n" else " " for c in text).strip()

@@ -11,6 +11,7 @@ from typing import Any
 from megapos.checkpoint import Checkpoint
 from megapos.data.tokenizer import Tokenizer, load_tokenizer
 from megapos.models.pretrained import open_source
+from megapos.tasks.registry import task_for
 
 from ..settings.config import LAYOUT, Config
 from ..storage.description import RunDescription
@@ -79,6 +80,7 @@ def prepared(command: Config, stated: Collection[str] = (), launched: int = 0) -
         tokenizer, data = open_data(config, None if "data.tokenizer" in request.changed else own_copy)
         if checkpoint is not None:
             refuse_differences(data.differences(checkpoint.manifest.data), run)
+        tokenizer = task_for(config.task, config.model).tokenizer_to_keep(tokenizer)
         wandb_id = request.wandb_id or os.environ.get("WANDB_RUN_ID") or secrets.token_hex(4)
         job = Job(config, tokenizer, data.describe(), [*data.notes, *request.notes], wandb_id)
         if checkpoint is not None and checkpoint.step >= config.last_step:
