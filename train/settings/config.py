@@ -243,6 +243,8 @@ class Config:
     def check(self) -> None:
         """Refuse values that are wrong whatever the model, the data and the machine."""
         self.data.check()
+        if not self.lora.rank and self.lora != LoraConfig():
+            raise ValueError("the `lora.` settings would go unused with lora.rank=0; give a rank, such as 16")
         for key, entry in self._class_entries().items():
             if self.run_dir is None:
                 check_entry(key, entry)
@@ -271,6 +273,8 @@ class Config:
 
 
 SECTIONS = tuple(section.name for section in fields(Config) if is_dataclass(section.type))
+# Every stored config has these. One that is older than a section gets its defaults.
+FIRST_SECTIONS = ("model", "data", "optim", "parallel", "train", "checkpoint", "launch", "log")
 TOP_LEVEL = ("task", "callbacks")  # the settings that are in no section
 SECTIONS_WITH_CLASS = ("model", "data", "optim")  # these have a `_target_` and `args`
 # These decide how the ranks share the work, and never the result.
@@ -290,7 +294,7 @@ _CHOICES: dict[str, tuple] = {
     "train.compile": ("auto", True, False),
 }
 _SHARES = {"optim.decay_share", "optim.floor", "optim.momentum"}
-_POSITIVE = {"launch.timeout", "optim.eps"} | {
+_POSITIVE = {"launch.timeout", "optim.eps", "lora.alpha"} | {
     f"train.{name}" for name in ("steps", "stop_at", "global_batch", "log_every", "max_skipped")
 }
 
