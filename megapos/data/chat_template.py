@@ -15,7 +15,6 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from os.path import commonprefix
 from typing import Any
 
 import numpy as np
@@ -219,4 +218,6 @@ def _any_of(tokens: Collection[str]) -> str:
 
 def _shared_start(text: str, other: str) -> int:
     """How many characters the two have in common at their start."""
-    return len(other if text.startswith(other) else commonprefix([text, other]))
+    if text.startswith(other):
+        return len(other)
+    return next((i for i, pair in enumerate(zip(text, other, strict=False)) if pair[0] != pair[1]), len(text))

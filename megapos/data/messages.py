@@ -12,7 +12,8 @@ MESSAGE_LISTS = ("messages", "conversations", "conversation")
 ANSWERS = ("completion", "output", "response")
 ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
-    **{"human": "user", "gpt": "assistant"},  # ShareGPT's
+    "human": "user",  # ShareGPT's two names
+    "gpt": "assistant",
 }
 
 

@@ -83,7 +83,8 @@ def _filling(room: int, lengths: list[int], left: list[int], slack: int) -> list
     sums, within_room = 1, (2 << room) - 1
     tried: list[tuple[int, int]] = []  # each item's length, and `sums` before it
     fitting = reversed(lengths[: bisect_right(lengths, room)])
-    for length in (length for length in fitting for _ in range(min(left[length], room // length))):
+    items = (length for length in fitting for _ in range(min(left[length], room // length)))
+    for length in items:
         tried.append((length, sums))
         sums |= (sums << length) & within_room
         if sums.bit_length() > room - slack:

@@ -1,4 +1,4 @@
-"""Runs a chat template, which is a stranger's program, in Jinja's sandbox and with what transformers offers."""
+"""Runs a chat template, a stranger's program, in Jinja's sandbox and with what transformers offers."""
 
 import json
 from collections.abc import Callable
