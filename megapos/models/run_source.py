@@ -191,7 +191,7 @@ def _check_data_settings(settings: Any) -> None:
 
 def _check_data_record(record: dict[str, Any]) -> None:
     """What every version has recorded of its data."""
-    if "class" in record and "tokenizer" in record:  # a dataset of the user's
+    if ("class" in record or "task" in record) and "tokenizer" in record:  # these have no corpora
         return
     if missing := RECORD_KEYS - record.keys():
         raise ValueError(f"the record of the data has no {min(missing)}")

@@ -81,7 +81,8 @@ def export(
         if tokenizer:
             tokenizer.save(draft)  # it reads the config, to suit the model
         if tokenizer and (origin is None or architecture.kind == "gpt"):
-            _stop_at(draft, tokenizer.end_of_text_id, origin)
+            for stop_id in tokenizer.stop_ids:
+                _stop_at(draft, stop_id, origin)
         if origin:
             _lift_length_limit(draft, read_config(origin.config)[1].max_positions, architecture.max_positions)
         write_tensors(draft / WEIGHTS, weights, metadata)
@@ -117,13 +118,13 @@ def _lift_length_limit(folder: Path, old_positions: int, new_positions: int) -> 
             write_object(folder / tokenizer_files.CONFIG, settings | {"model_max_length": new_positions})
 
 
-def _stop_at(folder: Path, end_of_text_id: int, origin: Origin | None) -> None:
-    """Make transformers stop at the token that ended the training documents too."""
-    if origin and end_of_text_id in origin.stop_ids:
+def _stop_at(folder: Path, stop_id: int, origin: Origin | None) -> None:
+    """Make transformers stop at a token that ended the training documents or turns too."""
+    if origin and stop_id in origin.stop_ids:
         return
     for file in (CONFIG, GENERATION_CONFIG):
         if (settings := Repository(str(folder)).read_object(file)) is not None:
-            ids = list(dict.fromkeys([*listed_ids(settings.get("eos_token_id")), end_of_text_id]))
+            ids = list(dict.fromkeys([*listed_ids(settings.get("eos_token_id")), stop_id]))
             write_object(folder / file, settings | {"eos_token_id": ids if len(ids) > 1 else ids[0]})
 
 
