@@ -3,18 +3,20 @@
 import argparse
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from megapos.train.settings import hardware
 
-from . import baselines, head, layouts, speedrun, steps
+from . import baselines, chat, head, layouts, speedrun, steps
 from .harness import Setup
 
 WORKLOADS: dict[str, Callable[[Setup], None]] = {
     "head": head.benchmark,
     **{name: lambda setup, c=contest: steps.contest(setup, *c) for name, contest in steps.CONTESTS.items()},
     "speedrun": speedrun.benchmark,
+    "chat": chat.benchmark,
     "layouts": layouts.memory,
     "scaling": layouts.scaling,
     "checkpoint": layouts.checkpoint,
@@ -32,6 +34,11 @@ def main() -> None:
     parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
     parser.add_argument("--rounds", type=int, default=3, help="how often each contestant runs (default: 3)")
     parser.add_argument("--corpus", type=Path, help="Tiny Shakespeare, for `speedrun`")
+    parser.add_argument("--instructions", type=Path, help="a JSON array of Alpaca's records, for `chat`")
+    parser.add_argument("--chat-steps", type=int, default=Setup.chat_steps, help="(default: %(default)s)")
+    parser.add_argument(
+        "--trl-batching", nargs="+", choices=chat.BATCHINGS, default=Setup.trl_batching, help="for `chat`"
+    )
     parser.add_argument("--small", action="store_true", help="tiny sizes, to see that the benchmark works")
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - set(WORKLOADS):
@@ -41,6 +48,12 @@ def main() -> None:
     print(f"{machine['device']}, {machine['cores']} cores, torch {machine['versions']['torch']}")
     with tempfile.TemporaryDirectory() as scratch:
         setup = Setup(device, arguments.rounds, Path(scratch), arguments.corpus, arguments.small)
+        setup = replace(
+            setup,
+            instructions=arguments.instructions,
+            chat_steps=arguments.chat_steps,
+            trl_batching=tuple(arguments.trl_batching),
+        )
         for name in arguments.workloads or DEFAULT[device]:
             WORKLOADS[name](setup)
 

@@ -25,6 +25,9 @@ class Setup:
     scratch: Path
     corpus: Path | None
     small: bool
+    instructions: Path | None = None
+    chat_steps: int = 30
+    trl_batching: tuple[str, ...] = ("grouped",)
 
     @property
     def precision(self) -> str:
