@@ -121,7 +121,7 @@ def _rendered_batches(
     for record in records:
         try:
             conversation = conversation_in(record)
-            if not conversation.answers:
+            if not conversation.is_answered:
                 summary.unanswered += 1
                 continue
             batch.append(template.render(conversation))

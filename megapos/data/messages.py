@@ -33,6 +33,12 @@ class Conversation:
             if message["role"] == "assistant" and message.get("weight") != 0
         ]
 
+    @property
+    def is_answered(self) -> bool:
+        """False too if every answer is blank, which is how a table shows a missing one."""
+        answers = (self.messages[index] for index in self.answers)
+        return any(answer["content"].strip() or answer.get("tool_calls") for answer in answers)
+
 
 def conversation_in(record: Record) -> Conversation:
     """Raises ValueError, without the record's place, if it holds none.
@@ -40,7 +46,7 @@ def conversation_in(record: Record) -> Conversation:
     >>> conversation_in(Record({"instruction": "Add.", "input": "1, 2", "output": "3"}, "")).messages
     [{'role': 'user', 'content': 'Add.\\n\\n1, 2'}, {'role': 'assistant', 'content': '3'}]
     """
-    fields = _without_nulls(record.fields)
+    fields = {key.strip().lower(): value for key, value in _without_nulls(record.fields).items()}
     listed = next((key for key in MESSAGE_LISTS if fields.get(key, "") != ""), None)
     answer = next((key for key in ANSWERS if key in fields), None)
     if listed:

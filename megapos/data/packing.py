@@ -4,6 +4,9 @@ The plan is made from the counts of lengths alone, so its cost hardly grows with
 longest conversation that is left, and then the combination of others that fills it best. That pattern of
 lengths is repeated for as long as there are conversations for it. Which conversation of a length goes into
 which row is drawn anew in each epoch, so epochs have other rows, but always as many.
+
+Long conversations are planned as up to 1/64 longer than they are. That leaves few different lengths, so the
+plan is quick at any context, and each conversation has more to trade places with.
 """
 
 from bisect import bisect_left, bisect_right
@@ -14,6 +17,7 @@ import numpy as np
 
 from .order import keyed_hash, shuffle
 
+LENGTH_BITS = 7  # the leading bits of a length that the plan tells apart
 GOOD_ENOUGH = 1 / 256  # the share of a row that may stay empty without a search for a better filling
 
 
@@ -30,8 +34,9 @@ class Packing:
     """
 
     def __init__(self, lengths: np.ndarray, context: int) -> None:
-        self._by_length = lengths.argsort(kind="stable")
-        self._counts = np.bincount(lengths)
+        planned = _planned_lengths(context)[lengths]
+        self._by_length = planned.argsort(kind="stable")
+        self._counts = np.bincount(planned)
         self._starts = self._counts.cumsum() - self._counts  # of each length, in `_by_length`
         self._first_rows: list[int] = []  # of each pattern
         self._patterns: list[np.ndarray] = []  # each place's length, and how many of that went before it
@@ -55,6 +60,14 @@ class Packing:
         if key is not None:
             among_equals = shuffle(among_equals, self._counts[lengths], keyed_hash(key, lengths))
         return self._by_length[self._starts[lengths] + among_equals]
+
+
+def _planned_lengths(context: int) -> np.ndarray:
+    """Each length up to `context`, rounded up to `LENGTH_BITS` significant bits."""
+    lengths = np.arange(context + 1, dtype=np.int32)
+    _, bits = np.frexp(lengths)
+    unit = 1 << (bits - LENGTH_BITS).clip(min=0)
+    return np.minimum((lengths + unit - 1) // unit * unit, context)
 
 
 def _patterns(counts: np.ndarray, context: int) -> Iterator[tuple[list[int], int]]:

@@ -1,7 +1,6 @@
 """Chat: supervised fine-tuning on conversations, in which only the assistant's turns are predicted."""
 
 import math
-import textwrap
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -22,6 +21,7 @@ STEPS_AN_EPOCH = 250  # a larger batch is taken only if an epoch keeps this many
 CONTEXT_UNIT = 64
 LONG_CONTEXT = 2048  # the longest 1% of the conversations cannot push the context beyond this
 LITTLE_PADDING = 0.03
+SHOWN_CHARACTERS = 300  # of a sample's question
 
 
 class Chat(Task):
@@ -67,7 +67,7 @@ class Chat(Task):
                 stop_id=(data.template.end_of_turn_id, tokenizer.end_of_text_id),
                 vocab_size=tokenizer.vocab_size,
             )
-            question = textwrap.shorten(messages[-1]["content"], 300)
+            question = " ".join(messages[-1]["content"].split())[:SHOWN_CHARACTERS]
             shown.append(f"> {question}\n{tokenizer.decode(answer).strip()}")
         return "\n\n".join(shown)
 

@@ -152,7 +152,10 @@ class ChatData:
                     f"{self._context}: {too_long - dropped:,} cut, and {dropped:,} dropped as no answer fits."
                 )
             if unanswered := conversations.summary.unanswered:
-                yield f"Conversations in {conversations.name} with no assistant turn: {unanswered:,} dropped."
+                yield (
+                    f"Conversations in {conversations.name} with no assistant turn, or only blank ones: "
+                    f"{unanswered:,} dropped."
+                )
 
 
 def open_conversations(request: DataRequest, template: ChatTemplate) -> Conversations:

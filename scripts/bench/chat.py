@@ -35,7 +35,7 @@ RUN = (
 METHODS = {"in full": 0, "LoRA": 16}  # each one's rank
 UNTIMED_STEPS = 2
 FIRST_LOSS_TOLERANCE = 1e-3
-# The ways in which trl can batch conversations and keep them apart.
+# The ways in which trl can batch conversations and keep them apart. On a CPU, packing is the fastest.
 BATCHINGS: dict[str, dict[str, Any]] = {
     "padded": {},
     "grouped": {"train_sampling_strategy": "group_by_length"},
@@ -129,12 +129,6 @@ def peer(
     step_tokens: list[int] = []
     step_ends: list[float] = []
 
-    class Counting(SFTTrainer):
-        def training_step(self, model: Any, inputs: Any, *arguments: Any) -> Any:
-            is_real = inputs.get("attention_mask", torch.ones_like(inputs["input_ids"]))
-            step_tokens.append(int(is_real.sum()))
-            return super().training_step(model, inputs, *arguments)
-
     class Clock(TrainerCallback):
         def on_step_end(self, *_: Any, **__: Any) -> None:
             step_ends.append(now(setup.device))
@@ -163,7 +157,7 @@ def peer(
         "report_to": [],
     }
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=setup.dtype if rank else torch.float32)
-    trainer = Counting(
+    trainer = SFTTrainer(
         model,
         SFTConfig(**settings | BATCHINGS[batching]),
         train_dataset=Dataset.from_list(examples),
@@ -171,9 +165,17 @@ def peer(
         peft_config=LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear") if rank else None,
         callbacks=[Clock()],
     )
+    collate = trainer.data_collator
+
+    def count_and_collate(rows: list[Example]) -> Any:
+        step_tokens.append(sum(len(row["input_ids"]) for row in rows))
+        return collate(rows)
+
+    trainer.data_collator = count_and_collate
     trainer.train()
     memory = hardware.peak_memory(torch.device(setup.device))
-    speed = sum(step_tokens[UNTIMED_STEPS:]) / (step_ends[-1] - step_ends[UNTIMED_STEPS - 1])
+    seconds = step_ends[-1] - step_ends[UNTIMED_STEPS - 1]
+    speed = sum(step_tokens[UNTIMED_STEPS : len(step_ends)]) / seconds
     with torch.autocast(setup.device, setup.dtype, enabled=setup.precision == "bf16"):
         return Score(speed, memory, mean_loss(trainer.model.eval(), val))
 

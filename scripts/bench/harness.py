@@ -27,7 +27,7 @@ class Setup:
     small: bool
     instructions: Path | None = None
     chat_steps: int = 30
-    trl_batching: tuple[str, ...] = ("grouped",)
+    trl_batching: tuple[str, ...] = ("packing",)
 
     @property
     def precision(self) -> str:

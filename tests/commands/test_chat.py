@@ -85,6 +85,10 @@ def test_a_run_that_is_resumed_on_other_layouts_is_the_same_run(run, settings, t
     runs.assert_same_run(runs.results(folder), runs.results(run), 1e-4)
 
 
+def test_verify_finds_no_difference_on_two_tensor_ranks(settings, command):
+    assert "OK: this layout" in command("verify", *settings, "parallel.tensor=2", "lora.rank=2")
+
+
 def test_a_conversation_on_the_standard_input_is_that_of_transformers(command, tmp_path, monkeypatch):
     folder = random_llama(tmp_path, "gemma")
     model, tokenizer = (auto.from_pretrained(folder) for auto in (AutoModelForCausalLM, AutoTokenizer))

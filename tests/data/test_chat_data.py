@@ -32,6 +32,7 @@ FORMS = {
     "sharegpt": lambda q, a: {"conversations": [{"from": "human", "value": q}, {"from": "gpt", "value": a}]},
     "parts": lambda q, a: {"messages": turns(*([{"type": "text", "text": text}] for text in (q, a)))},
     "prompt": lambda q, a: {"prompt": q, "completion": a},
+    "typed_header": lambda q, a: {"Prompt ": q, " Response": a},
     "alpaca": lambda q, a: dict(zip(["instruction", "input", "output"], [*q.split("\n\n"), a], strict=True)),
 }
 
@@ -144,10 +145,17 @@ def test_the_targets_are_the_next_tokens_of_the_answers(tmp_path):
 
 
 def test_what_is_cut_or_dropped_is_counted(tmp_path):
-    listed = [turns("a", "b" * 99), turns("a" * 99, "b"), turns("a" * 99, "b"), turns("a"), turns("c", "d")]
+    listed = [
+        turns("a", "b" * 99),
+        turns("a" * 99, "b"),
+        turns("a" * 99, "b"),
+        turns("a"),
+        turns("a", ""),
+        turns("c", "d"),
+    ]
     data = open_chat(write_conversations(tmp_path / "a.jsonl", listed), context=32)
     assert rows_of(data.train_batch(0, 1)) == [(f"User:\na{END}\nAssistant:\n" + "b" * 12,)]
-    assert "1 cut, and 2 dropped" in data.notes[-2] and "no assistant turn: 1 dropped" in data.notes[-1]
+    assert "1 cut, and 2 dropped" in data.notes[-2] and "blank ones: 2 dropped" in data.notes[-1]
     with pytest.raises(ValueError, match=r"begins within model\.context=8"):
         open_chat(tmp_path / "a.jsonl", context=8)
 
@@ -173,12 +181,12 @@ def test_settings_that_do_not_apply_and_validation_on_the_training_data_are_refu
         open_chat(path, val=str(copy))
 
 
-@given(st.lists(st.integers(1, 24), min_size=1, max_size=40), st.integers(0, 9))
+@given(st.lists(st.integers(1, 301), min_size=1, max_size=40), st.integers(0, 9))
 def test_a_packing_places_each_item_once_and_overfills_no_row(lengths, seed):
-    packing = Packing(np.array(lengths), 24)
+    packing = Packing(np.array(lengths), 301)
     rows = [packing.items(row, seed_key(seed)).tolist() for row in range(packing.rows)]
     assert sorted(item for row in rows for item in row) == list(range(len(lengths)))
-    assert max(sum(lengths[item] for item in row) for row in rows) <= 24
+    assert max(sum(lengths[item] for item in row) for row in rows) <= 301
 
 
 @pytest.mark.parametrize(

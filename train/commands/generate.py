@@ -95,7 +95,8 @@ def _chat(
     for question in questions:
         messages.append({"role": "user", "content": question})
         answer, stopped_by = _write(model, args, tokenizer, stop_ids, template.encode_prompt(messages))
-        messages.append({"role": "assistant", "content": answer})
+        # A space before the answer is the template's, which will write it again.
+        messages.append({"role": "assistant", "content": answer.removeprefix(" ")})
         if stopped_by is None:
             _show(args, f"Stopped after --max-new-tokens {args.max_new_tokens}.\n", sys.stderr)
 
