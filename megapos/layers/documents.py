@@ -117,7 +117,7 @@ class Documents:
         return buckets.join(parts, len(q))
 
     def _attend_in_bucket(self, inputs: list[Tensor], real: Tensor, dropout: float) -> Tensor:
-        """Narrow buckets run in fp32. That is as fast, and needs no new kernel for each count of documents."""
+        """Narrow buckets run in fp32. It is as fast, and needs no new kernel for each count of documents."""
         (q, k, v), dtype = inputs, inputs[0].dtype
         if real.shape[-1] <= WIDEST_IN_FP32:
             q, k, v = (x.to(at_least_fp32(dtype)) for x in inputs)
