@@ -52,7 +52,7 @@ def test_one_compiled_graph_serves_all_documents_and_lengths():
     attend = torch.compile(
         lambda mask, *qkv: mask.attend(*qkv), backend=counter, fullgraph=True, dynamic=True
     )
-    for ids in (SHORT_ONES, SHORT_ONES.flip(1)[:, :250].contiguous()):
+    for ids in (SHORT_ONES.clone(), SHORT_ONES[:, :250].clone(), SHORT_ONES[:, :200].clone()):
         found = with_gradients(lambda *qkv, ids=ids: attend(Documents(ids, True), *qkv), ids)
         torch.testing.assert_close(found, expected(ids, True))
     assert counter.frame_count == 1

@@ -17,6 +17,7 @@ from megapos.train.cli import main
 from megapos import load_pretrained
 from tests.commands.conftest import command  # noqa: F401
 from tests.data.families import word_piece
+from tests.models.test_huggingface import CASES, IDS, SIZES, auto_class, randomised
 from tests.threads import one_thread  # noqa: F401
 from tests.train import runs
 
@@ -107,6 +108,19 @@ def test_a_head_is_kept_for_the_same_labels_alone(folder):
     other = runs.saved(train(folder / "other", f"{source} data.label_key=length lora.rank=2"))
     assert other["classifier.output.weight"].shape == (1, 24)
     torch.testing.assert_close(load_pretrained(folder / "other").pooler.weight, before["pooler.weight"])
+
+
+@pytest.mark.parametrize("case", ["bert", "roberta", "gpt2"])
+def test_peft_loads_the_adapters_with_the_new_head(command, folder, case):  # noqa: F811
+    peft = pytest.importorskip("peft")
+    model_type, settings = CASES[case]
+    config = transformers.AutoConfig.for_model(model_type, **SIZES | settings | {"vocab_size": 258})
+    randomised(auto_class(case).from_config(config)).save_pretrained(folder / case)
+    tuning = f"model.init_from={folder / case} model.context=12 lora.rank=2 train.steps=2 optim.lr=0.1"
+    command("export", run := train(folder / f"{case}-lora", tuning), folder / f"{case}-adapter", "--adapter")
+    base = transformers.AutoModelForSequenceClassification.from_pretrained(folder / case, num_labels=3)
+    theirs = peft.PeftModel.from_pretrained(base, folder / f"{case}-adapter")
+    torch.testing.assert_close(load_pretrained(run)(IDS[:1]), theirs(IDS[:1]).logits, atol=1e-4, rtol=1e-4)
 
 
 def test_a_changed_file_stops_a_resume(tmp_path):

@@ -42,7 +42,8 @@ def export_adapter(
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise ValueError(f"{folder} exists, and export never overwrites; name a new folder")
     family, base = read_config(origin.config)
-    if changed := [name for name in CHANGEABLE if getattr(architecture, name) != getattr(base, name)]:
+    fixed = [name for name in CHANGEABLE if name != "labels" or not architecture.labels]
+    if changed := [name for name in fixed if getattr(architecture, name) != getattr(base, name)]:
         raise ValueError(f"an adapter cannot carry the run's new model.{changed[0]}; export it merged")
 
     shards, factors = parameter_shards(architecture), {}
@@ -51,7 +52,8 @@ def export_adapter(
     weights = {f"{module}.lora_A.weight": a for module, (a, _) in factors.items()}
     weights |= {f"{module}.lora_B.weight": b for module, (_, b) in factors.items()}
     untrained = still_untrained({name: tensor[...] for name, tensor in trained.items()}, origin)
-    trained = {name: tensor for name, tensor in trained.items() if name.partition(".")[0] not in untrained}
+    if not architecture.labels:  # a classifier has only the modules that it uses
+        trained = {name: x for name, x in trained.items() if name.partition(".")[0] not in untrained}
     whole = _whole_modules(family, architecture, trained)
     weights |= whole
     if broken := [name for name, tensor in weights.items() if not tensor.to(dtype).isfinite().all()]:
@@ -59,9 +61,12 @@ def export_adapter(
 
     rank = min(len(a) for a, _ in factors.values())
     other_ranks = {module: len(a) for module, (a, _) in factors.items() if len(a) != rank}
+    # peft saves a classifier's head as one module, which in RoBERTa has two layers.
+    saved = {"classifier" if name.startswith("classifier.") else name.rpartition(".")[0] for name in whole}
+    language_task = "CAUSAL_LM" if architecture.is_causal else None
     config = {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM" if architecture.is_causal else None,
+        "task_type": "SEQ_CLS" if architecture.labels else language_task,
         "base_model_name_or_path": origin.name,
         "revision": origin.revision,
         "r": rank,
@@ -69,7 +74,7 @@ def export_adapter(
         "rank_pattern": other_ranks,
         "alpha_pattern": {module: scale * own for module, own in other_ranks.items()},
         "target_modules": list(factors),
-        "modules_to_save": sorted({name.rpartition(".")[0] for name in whole}) or None,
+        "modules_to_save": sorted(saved) or None,
         "fan_in_fan_out": family.transposed,
         "inference_mode": True,
     }
