@@ -185,9 +185,10 @@ class Attention(nn.Module):
         qkv = self.qkv(x.flatten(0, -2))
         tokens = sequences.batch * sequences.length
         padding = len(qkv) - tokens
+        has_padding = torch.compiler.is_compiling() or padding > 0  # one compiled graph serves any amount
         q, k, v = (
             part.view(sequences.batch, sequences.length, -1, self.head_dim)
-            for part in (qkv[:tokens] if padding else qkv).split(self.widths, -1)
+            for part in (qkv[:tokens] if has_padding else qkv).split(self.widths, -1)
         )
         q = sequences.rotate(self.query_norm(q).to(v.dtype))
         k = sequences.rotate(self.key_norm(k).to(v.dtype))
@@ -196,4 +197,4 @@ class Attention(nn.Module):
             k, v = cache.extend(k, v)
         mixed = sequences.attend(q, k, v, self.dropout if self.training else 0.0)
         mixed = mixed.transpose(1, 2).reshape(tokens, -1)
-        return self.output(F.pad(mixed, (0, 0, 0, padding)) if padding else mixed).view(x.shape)
+        return self.output(F.pad(mixed, (0, 0, 0, padding)) if has_padding else mixed).view(x.shape)

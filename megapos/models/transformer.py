@@ -201,7 +201,9 @@ class Transformer(GroupModule):
                 own_tokens(embedded, self.sequence_group), placed[-1], architecture.dropout
             )
         are_plain = len(self.blocks) > 0 and all(getattr(b, "is_plain", False) for b in self.blocks.values())
-        selects_early = only is not None and are_plain and self.is_last_stage
+        # Compiled blocks share their graphs, and a last one that differs would double their number.
+        are_compiled = any("forward" in vars(block) for block in self.blocks.values())
+        selects_early = only is not None and are_plain and self.is_last_stage and not are_compiled
         if filler := filler_rows(stream) if end_to_end and are_plain else 0:
             stream = F.pad(stream, (0, 0, 0, filler))
             placed = {place: x if x is None else F.pad(x, (0, filler)) for place, x in placed.items()}

@@ -1,6 +1,7 @@
 """`task=chat` and `megapos generate --chat`, from the commands of docs/chat.md to transformers."""
 
 import io
+import json
 import re
 import shlex
 from pathlib import Path
@@ -57,6 +58,13 @@ def settings(tmp_path_factory):
 @pytest.fixture(scope="module")
 def run(settings, tmp_path_factory):
     return runs.train(tmp_path_factory.mktemp("chat") / "run", settings)
+
+
+def test_eval_repeats_the_validation_and_measures_other_conversations(run, command, tmp_path):
+    held_out = write_conversations(tmp_path / "held_out.jsonl", sums(24)[-7:])
+    for files in ([], [held_out]):
+        found = json.loads(command("eval", run, *files, "--json"))
+        assert found["loss"] == pytest.approx(runs.values(run, "val_loss")[-1], abs=1e-5)
 
 
 def test_the_validation_loss_is_that_of_transformers_on_each_conversation_alone(run, command, tmp_path):

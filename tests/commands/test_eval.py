@@ -7,6 +7,7 @@ import struct
 import pytest
 import torch
 import torch.nn.functional as F
+from megapos.train import fit
 
 from megapos import GPT, Architecture, load_pretrained
 from megapos.data.tokenizer import load_tokenizer
@@ -59,6 +60,19 @@ def test_eval_reads_a_file_as_its_options_say(command, gpt_run, tmp_path):
     assert "(15 tokens)" in command("eval", gpt_run, tmp_path / "a.txt", "--special-tokens", "text")
     with pytest.raises(SystemExit, match="body would go unused"):
         command("eval", gpt_run, tmp_path / "a.txt", "--text-key", "body")
+
+
+def test_eval_of_a_run_on_the_users_dataset_needs_its_class_named(command, corpus, tmp_path):
+    dataset, small = "tests.train.own_classes.Noisy", "model.layers=1 train.steps=1 train.global_batch=2"
+    settings = f"data._target_={dataset} +data.args.size=20 data.val_fraction=0.2 parallel=single {small}"
+    run = fit(*settings.split(), "train.device=cpu", "train.precision=fp32", f"run_dir={tmp_path / 'run'}")
+    with pytest.raises(SystemExit, match=f"--data-class {dataset}"):
+        command("eval", run.run_dir)
+    found = json.loads(command("eval", run.run_dir, "--json", "--data-class", dataset))
+    assert found["loss"] == pytest.approx(run.val_loss, abs=1e-5)
+    assert "perplexity" in command("eval", run.run_dir, corpus, "--tokenizer", "bytes", "--samples", 2)
+    with pytest.raises(SystemExit, match="--predictions is for a classifier"):
+        command("eval", run.run_dir, "--predictions", tmp_path / "out.csv")
 
 
 def test_eval_fails_if_the_loss_is_not_finite(command, corpus, tmp_path):

@@ -3,7 +3,6 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.flop_counter import FlopCounterMode
 
 from megapos.layers.documents import Documents
@@ -47,12 +46,11 @@ def test_the_work_follows_the_documents_and_not_the_row():
     assert flops(3072) == 8 * flops(384) == 3072 * 96 * 8 * 4
 
 
-def test_one_compiled_graph_serves_all_documents_and_lengths():
-    counter = CompileCounterWithBackend("aot_eager")
+def test_one_compiled_graph_serves_all_documents_and_lengths(monkeypatch):
+    monkeypatch.setattr("torch._dynamo.config.error_on_recompile", True)
     attend = torch.compile(
-        lambda mask, *qkv: mask.attend(*qkv), backend=counter, fullgraph=True, dynamic=True
+        lambda mask, *qkv: mask.attend(*qkv), backend="aot_eager", fullgraph=True, dynamic=True
     )
     for ids in (SHORT_ONES.clone(), SHORT_ONES[:, :250].clone(), SHORT_ONES[:, :200].clone()):
         found = with_gradients(lambda *qkv, ids=ids: attend(Documents(ids, True), *qkv), ids)
         torch.testing.assert_close(found, expected(ids, True))
-    assert counter.frame_count == 1

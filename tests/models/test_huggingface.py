@@ -218,7 +218,7 @@ def test_older_spellings_of_the_weights_load(tmp_path, caplog, case, change):
 
 def test_a_bert_without_its_head_gets_the_same_fresh_one_on_every_layout(ranks, tmp_path, caplog):
     config = transformers.BertConfig(**SIZES, **WIDE)
-    theirs = randomised(transformers.BertForSequenceClassification(config))
+    theirs = randomised(transformers.BertForMultipleChoice(config))
     theirs.save_pretrained(tmp_path)
     ours = load_pretrained(tmp_path)
     assert "start untrained: head.bias, transform.dense.weight" in caplog.text

@@ -96,7 +96,7 @@ def test_every_file_comes_back_and_nothing_private_with_them(tmp_path, case):
     assert open_source(tmp_path / "out").stop_ids == (2, 5)
 
 
-@pytest.mark.parametrize("name", ["BertForPreTraining", "BertForSequenceClassification", "BertModel"])
+@pytest.mark.parametrize("name", ["BertForPreTraining", "BertForMultipleChoice", "BertModel"])
 def test_a_bert_keeps_its_other_heads_and_gains_only_one_that_was_trained(tmp_path, name):
     theirs = randomised(getattr(transformers, name)(transformers.BertConfig(**SIZES, **WIDE)))
     theirs.save_pretrained(tmp_path / "in")

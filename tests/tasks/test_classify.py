@@ -5,6 +5,7 @@ import json
 import random
 import re
 import shlex
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,8 @@ import torch
 import transformers
 from megapos.train import fit
 from megapos.train.cli import main
+from megapos.train.settings import hardware
+from torch._dynamo.testing import CompileCounterWithBackend
 
 from megapos import load_pretrained
 from tests.commands.conftest import command  # noqa: F401
@@ -99,6 +102,16 @@ def test_eval_and_the_export_agree_with_the_run_and_with_transformers(command, f
     assert json.loads(exported) == pytest.approx(found, abs=1e-5)
     with pytest.raises(SystemExit, match="never overwrites"):
         command("eval", run, "--predictions", tmp_path / "val.csv")
+
+
+def test_a_compiled_classifier_has_a_few_graphs_for_all_its_lengths(folder, monkeypatch):
+    counter = CompileCounterWithBackend("eager")
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counter))
+    monkeypatch.setattr(hardware, "can_compile", lambda device: True)
+    torch.compiler.reset()
+    run = train(folder / "compiled", f"{PAIRS} train.compile=true")
+    runs.assert_same_run(results(run), results(folder / "pairs"), 1e-4)
+    assert 0 < counter.frame_count <= 3  # the first length, any length, and validation
 
 
 def test_a_head_is_kept_for_the_same_labels_alone(folder):

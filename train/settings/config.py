@@ -189,7 +189,10 @@ class Config:
     launch: LaunchConfig = field(default_factory=LaunchConfig)
     log: LogConfig = field(default_factory=LogConfig)
     task: str = "pretrain"
-    """What is learned. `pretrain` is the next token for a GPT, and masked tokens for a BERT."""
+    """What is learned. `pretrain` is the next token for a GPT, and masked tokens for a BERT.
+
+    `chat` teaches a GPT to answer, and `classify` teaches either to label texts.
+    """
     callbacks: Any = None
     """Your own classes that follow the run, as a list or by name, each with its `_target_` and any `args`."""
     run_dir: str | None = None
