@@ -7,10 +7,12 @@ from datetime import timedelta
 from multiprocessing.connection import wait
 
 import cloudpickle
+import psutil
 import pytest
 from megapos.train.launch import forks
 
 TIMEOUT = 240
+MOST_THREADS = 48  # each group that a test makes leaves threads that poll, and slow down all later tests
 
 
 def _serve(rank, size, store_path, connection):
@@ -66,6 +68,8 @@ class Ranks:
         except BaseException:
             self._stop(size)  # the other ranks may be waiting in a collective
             raise
+        if psutil.Process(self._pools[size][0][0].pid).num_threads() > MOST_THREADS:
+            self._stop(size)
         return [results[rank] for rank in range(size)]
 
     def _start(self, size):
