@@ -74,7 +74,7 @@ class Classifier(Transformer):
         self.transform = Transform(architecture) if "transform" in kept else None
         self.classifier = ClassifierHead(architecture)
 
-    def forward(  # type: ignore[override]
+    def forward(
         self,
         input_ids: Tensor,
         attention_mask: Tensor | None = None,

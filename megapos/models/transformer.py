@@ -211,7 +211,7 @@ class Transformer(GroupModule):
             index = int(name)
             dropout_seeds = placed[2 * index], placed[2 * index + 1]
             arguments = stream, sequences[architecture.window_of(index)], dropout_seeds
-            selection = {"only": only} if selects_early and number == len(self.blocks) else {}
+            selection: dict[str, Any] = {"only": only} if selects_early and number == len(self.blocks) else {}
             # The attention kernel draws from the device's generator, which must differ between ranks.
             draw = input_ids.device, seed, first_sample, index, group_rank(self.group)
             with seeded(*draw) if self.training and architecture.attention_dropout else nullcontext():

@@ -46,7 +46,7 @@ def export_adapter(
     if changed := [name for name in fixed if getattr(architecture, name) != getattr(base, name)]:
         raise ValueError(f"an adapter cannot carry the run's new model.{changed[0]}; export it merged")
 
-    shards, factors = parameter_shards(architecture), {}
+    shards, factors = parameter_shards(architecture), dict[str, tuple[Tensor, Tensor]]()
     for name, pairs in adapters_in(trained).items():
         factors |= _their_factors(family, architecture, name, shards[name], pairs)
     weights = {f"{module}.lora_A.weight": a for module, (a, _) in factors.items()}
