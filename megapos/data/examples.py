@@ -76,6 +76,11 @@ def read_examples(
         examples = Examples(stored["ids"], stored["lengths"], Labels(names, places, config.label_key))
     if not len(examples):
         raise ValueError(f"data.{split}={getattr(config, split)} has no records")
+    for column, lengths in zip((config.text_key, config.pair_key), examples.lengths.T, strict=True):
+        if column is not None and not lengths.any():
+            raise ValueError(
+                f"every text under {column!r} is empty, from {places[0]} on; is it the right key?"
+            )
     if _has_numbered_columns(config):
         examples.labels.refuse_header()
     return examples
@@ -96,10 +101,19 @@ def _checked_records(paths: list[Path], config: DataConfig, needs_labels: bool) 
         records = records_in([path], config.text_options, has_header=not _has_numbered_columns(config))
         for number, record in enumerate(records):
             for setting, key in named.items():
+                _match_loosely(record, key)
                 is_needed = setting != "label_key" or (needs_labels and number == 0)
                 if is_needed and key not in record.fields:
                     raise _no_key(record, setting, key, is_table)
             yield record
+
+
+def _match_loosely(record: Record, key: str) -> None:
+    """A header may spell a key in capitals, or with spaces around it."""
+    if key not in record.fields:
+        alike = [name for name in record.fields if name.strip().casefold() == key.casefold()]
+        if len(alike) == 1:
+            record.fields[key] = record.fields[alike[0]]
 
 
 def _no_key(record: Record, setting: str, key: str, is_table: bool) -> ValueError:

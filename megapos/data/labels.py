@@ -11,7 +11,16 @@ import numpy as np
 
 NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE | re.ASCII)
 DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+")
-NO_NUMBER = {"nan", "na", "n/a", "#n/a", "null", "none"}  # what programs write for a missing number
+NO_NUMBER = {
+    "nan",
+    "na",
+    "n/a",
+    "#n/a",
+    "null",
+    "none",
+    "inf",
+    "-inf",
+}  # what programs write for a missing number
 MANY_CLASSES = 100
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 

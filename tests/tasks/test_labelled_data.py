@@ -70,6 +70,7 @@ def test_texts_and_pairs_are_framed_and_cut_as_in_transformers(tmp_path):
         ("a.csv", table([1, 2.5, 3, 1]), "", ["label"], [1, 2.5, 3, 1]),
         ("a.csv", table([1, 2, 3, 1]), "data.label_type=number", ["label"], [1, 2, 3, 1]),
         ("a.csv", table([0.5, 1, 1, 0.5]), "data.label_type=class", ["0.5", "1"], [0, 1, 1, 0]),
+        ("a.csv", "TEXT, Label\na, x\nb, y\nc, x\n", "", ["x", "y"], [0, 1, 0]),
         ("a.tsv", "1\t1\nb\t0\nc\t0\n", "data.text_key=1 data.label_key=2", ["0", "1"], [1, 0, 0]),
     ],
 )
@@ -93,6 +94,7 @@ def test_labels_mean_the_same_however_they_are_saved(opened, name, content, sett
         ("a.csv", table("aaa"), "", None, "needs two or more"),
         ("a.csv", table(range(200)), "", None, "200 different labels"),
         ("a.csv", table("abab") + ",a\n", "", None, "line 6: the text is empty"),
+        ("a.csv", "text,label\n,a\n,b\n", "", None, "every text under 'text' is empty"),
         ("a.tsv", "a\t1\nb\t0\n", "", None, r"no header.*data\.text_key=1"),
         ("a.csv", table("abab"), "data.text_key=1 data.label_key=2", None, "line 1 looks like a header"),
         ("a.csv", table("abab"), "data.pair_key=other", None, r"no 'other'.*data\.pair_key"),
