@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -35,7 +36,7 @@ def label_name(value: object) -> str:
         return ""
     if isinstance(value, list | dict | bytes):
         raise ValueError(f"the label {value!r:.40} is not one name or one number")
-    name = str(value).strip()
+    name = unicodedata.normalize("NFC", str(value)).strip()
     if name.lower() in ("true", "false"):
         return name.lower()
     return name.partition(".")[0] if re.fullmatch(r"-?\d+\.0+", name) else name
@@ -131,7 +132,8 @@ class Labels:
             )
         spellings: dict[str, str] = {}
         for name in self.counts:
-            if (first := spellings.setdefault(name.casefold(), name)) != name:
+            plain = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+            if (first := spellings.setdefault(plain, name)) != name:
                 raise self._error(
                     name,
                     f"the label {name!r} is spelled {first!r} elsewhere; use one spelling, or keep the two "

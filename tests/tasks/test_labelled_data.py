@@ -91,6 +91,7 @@ def test_labels_mean_the_same_however_they_are_saved(opened, name, content, sett
         ("a.csv", table([0.5, "high", 1]), "", None, "line 3: the label 'high' is not a number"),
         ("a.csv", table(['"0,5"', 1, 2]), "", None, "line 2: the label '0,5' is not a number"),
         ("a.csv", table("abAb"), "", None, "line 4: the label 'A' is spelled 'a'"),
+        ("a.csv", table(["a", "b", "a."]), "", None, "line 4: the label 'a.' is spelled 'a'"),
         ("a.csv", table("aaa"), "", None, "needs two or more"),
         ("a.csv", table(range(200)), "", None, "200 different labels"),
         ("a.csv", table("abab") + ",a\n", "", None, "line 6: the text is empty"),
