@@ -19,6 +19,7 @@ from megapos.train.settings.compose import quoted
 from .harness import Setup, now, spawn, train
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+PEER = "Trainer, grouped by length"
 BATCH, CONTEXT, DROPOUT = 32, 128, 0.1
 LEARNING_RATE, WEIGHT_DECAY = 8e-5, 0.01
 UNTIMED_STEPS, SMALL_STEPS = 5, 10
@@ -35,7 +36,7 @@ def _rows(path: Path) -> list[list[str]]:
     return [line.split("\t") for line in path.read_text("utf-8").splitlines()]
 
 
-def ours(setup: Setup, folder: Path, steps: int, seed: int) -> Score:
+def ours(setup: Setup, folder: Path, steps: int, seed: int, layout: str) -> Score:
     files = [f"data.train={quoted(str(folder / 'train.tsv'))}", f"data.val={quoted(str(folder / 'dev.tsv'))}"]
     settings = (
         f"task=classify model.init_from={MODEL} data.text_key=1 data.label_key=2 model.context={CONTEXT} "
@@ -43,9 +44,7 @@ def ours(setup: Setup, folder: Path, steps: int, seed: int) -> Score:
         f"train.global_batch={BATCH} train.steps={steps} train.seed={seed} train.precision={setup.precision} "
         f"train.log_every={UNTIMED_STEPS} train.eval_every=0 checkpoint.every=0 log.tensorboard=false"
     )
-    if setup.device == "cuda":
-        settings += " parallel=single"
-    lines = train(setup, [*files, *settings.split()])[0].read_metrics()
+    lines = train(setup, [*files, *settings.split(), layout])[0].read_metrics()
     first, *_, last = (line for line in lines if "tokens" in line)
     speed = (last["tokens"] - first["tokens"]) / (last["seconds"] - first["seconds"])
     return Score(speed, lines[-1]["val_accuracy"])
@@ -119,16 +118,20 @@ def benchmark(setup: Setup) -> None:
         return
     folder = setup.sst2.absolute()
     steps = SMALL_STEPS if setup.small else math.ceil(len(_rows(folder / "train.tsv")) / BATCH)
-    our_scores, their_scores = [], []
+    layouts = {"megapos, one process": "parallel=single"}
+    if setup.device == "cpu":  # on GPUs it would take them all, and the peer has one
+        layouts["megapos, the layout that it chooses"] = "parallel=auto"
+    results: dict[str, list[Score]] = {name: [] for name in (*layouts, PEER)}
     for seed in range(setup.rounds):
-        our_scores.append(ours(setup, folder, steps, seed))
+        for name, layout in layouts.items():
+            results[name].append(ours(setup, folder, steps, seed, layout))
         with tuned_allocator():
-            their_scores.append(spawn(setup, 1, _alone, folder, steps, seed))
+            results[PEER].append(spawn(setup, 1, _alone, folder, steps, seed))
 
     print(f"\nMiniLM on SST-2: {steps} steps of {BATCH} texts, {setup.precision}")
-    print(f"  {'':44}{'real tokens/s':>15}{'ours / it':>11}{'dev accuracy':>14}")
-    our_speed = statistics.median(score.tokens_per_second for score in our_scores)
-    for name, scores in {"megapos": our_scores, "Trainer, grouped by length": their_scores}.items():
+    print(f"  {'':44}{'real tokens/s':>15}{'/ Trainer':>11}{'dev accuracy':>14}")
+    their_speed = statistics.median(score.tokens_per_second for score in results[PEER])
+    for name, scores in results.items():
         speed = statistics.median(score.tokens_per_second for score in scores)
         accuracy = statistics.mean(score.accuracy for score in scores)
-        print(f"  {name:44}{speed:15,.0f}{our_speed / speed:11.2f}{accuracy:14.2%}", flush=True)
+        print(f"  {name:44}{speed:15,.0f}{speed / their_speed:11.2f}{accuracy:14.2%}", flush=True)
