@@ -38,11 +38,16 @@ def _int32(*key: object) -> int:
 
 
 def token_seeds(seed: int, first_sample: int, samples: int, length: int, device: torch.device) -> Tensor:
-    """An int32 key for each token of consecutive samples, `[samples * length]`."""
-    index = torch.arange(first_sample, first_sample + samples, device=device)
-    sample = _scramble(_scramble(index.int() ^ _int32(seed)) ^ (index >> 32).int())
-    position = _scramble(torch.arange(length, dtype=torch.int32, device=device) ^ _int32(seed, "position"))
-    return _scramble(sample[:, None] + position).flatten()
+    """An int32 seed for each token of consecutive samples, `[samples * length]`."""
+    numbers = torch.arange(first_sample, first_sample + samples, device=device)
+    return seeds_of(seed, numbers[:, None], torch.arange(length, dtype=torch.int32, device=device))
+
+
+def seeds_of(seed: int, sample_numbers: Tensor, positions: Tensor) -> Tensor:
+    """The same for any tokens, given each one's sample and its position there. The two are broadcast."""
+    sample = _scramble(_scramble(sample_numbers.int() ^ _int32(seed)) ^ (sample_numbers >> 32).int())
+    position = _scramble(positions.int() ^ _int32(seed, "position"))
+    return _scramble(sample + position).flatten()
 
 
 def seeds_at(seeds: Tensor | None, places: Iterable[int]) -> dict[int, Tensor | None]:
@@ -61,7 +66,10 @@ def seeded_dropout(x: Tensor, seeds: Tensor | None, rate: float) -> Tensor:
     # Both halves are well mixed already, and only the high bits decide, so a short hash will do.
     bits = _times(seeds[:, None] ^ columns, _MULTIPLIERS[0])
     bits = _times(bits.bitwise_xor_(bits >> 15), _MULTIPLIERS[1])
-    return x.where(bits >= int(rate * 2**32) - 2**31, 0) * (1 / (1 - rate))
+    threshold = int(rate * 2**32) - 2**31
+    if x.is_cpu and not torch.compiler.is_compiling():  # its kernels for booleans are not vectorised
+        return (x * bits.ge_(threshold).to(x.dtype)).mul_(1 / (1 - rate))
+    return x.where(bits >= threshold, 0) * (1 / (1 - rate))
 
 
 @dataclass

@@ -1,9 +1,10 @@
 """What GPT and BERT have in common: embeddings, blocks and a head, in a sequence that a pipeline can cut."""
 
 from contextlib import nullcontext
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -11,9 +12,10 @@ from megapos.data.batch import IGNORE, Batch
 from megapos.layers.architecture import Architecture
 from megapos.layers.attention import LayerCache, Sequences
 from megapos.layers.block import Block, hidden_norm
-from megapos.layers.dropout import next_pass, seeded_dropout, seeds_at, token_seeds
+from megapos.layers.dropout import next_pass, seeded_dropout, seeds_at, seeds_of, token_seeds
 from megapos.layers.head import VocabParallelHead
 from megapos.layers.init import init_method_normal, seeded
+from megapos.layers.kernels import filler_rows
 from megapos.layers.named_draws import draws_by_name
 from megapos.layers.parts import PART_NAMES, Parts, all_tokens, build_part, own_tokens
 from megapos.layers.rotary import RotaryEmbedding
@@ -27,7 +29,7 @@ from megapos.parallel.shard import GroupModule
 
 
 class Transformer(GroupModule):
-    """The body of `GPT` and `BERT`. Inputs and outputs are batch-first and replicated over `group`.
+    """The body of `GPT`, `BERT` and `Classifier`. Inputs and outputs are batch-first and replicated.
 
     Args:
         sequence_parallel: between the linear layers, keep only a slice of the tokens on each rank.
@@ -50,8 +52,7 @@ class Transformer(GroupModule):
         parts: Parts | None = None,
     ) -> None:
         super().__init__(group)
-        if architecture.kind != self.kind:
-            raise ValueError(f"{type(self).__name__} needs kind={self.kind!r}, not {architecture.kind!r}")
+        self._check_architecture(architecture)
         if unknown := set(parts or ()).difference(PART_NAMES):
             raise ValueError(f"there is no part {unknown.pop()!r}; the parts are {', '.join(PART_NAMES)}")
         architecture = self.architecture = architecture.completed()
@@ -78,11 +79,22 @@ class Transformer(GroupModule):
             self.norm = build_part(parts, "norm", "norm", architecture, group, architecture.layers)
         else:
             self.norm = hidden_norm(architecture, self.sequence_group)
+        self._add_head()
+
+    def _check_architecture(self, architecture: Architecture) -> None:
+        name = type(self).__name__
+        if architecture.kind != self.kind:
+            raise ValueError(f"{name} needs kind={self.kind!r}, not {architecture.kind!r}")
+        if architecture.labels:
+            raise ValueError(f"{name} predicts tokens, and not labels; build on megapos.Classifier instead")
+
+    def _add_head(self) -> None:
+        architecture = self.architecture
         self.head = VocabParallelHead(
             architecture.vocab_size,
             architecture.hidden,
             bias=architecture.has_head_bias,
-            group=group,
+            group=self.group,
             tied_to=self.embeddings.tokens if architecture.tied else None,
             init_method=init_method_normal(0.0 if architecture.zero_init else architecture.init_std),
         )
@@ -112,13 +124,17 @@ class Transformer(GroupModule):
         hooks is called instead, for its logits.
         """
         with collecting() as additions:
-            loss = loss_from_logits(self, batch) if self.has_own_forward else self.run_stage(batch, None)
+            loss = self._loss_from_forward(batch) if self.has_own_forward else self.run_stage(batch, None)
         assert isinstance(loss, Loss), "only the whole model has a loss"
         return additions.added_to(loss)
 
+    def _loss_from_forward(self, batch: Batch) -> Tensor | Loss:
+        return loss_from_logits(self, batch)
+
     @property
     def has_own_forward(self) -> bool:
-        is_overridden = getattr(self.forward, "__func__", None) is not Transformer.forward
+        stock = next(base for base in type(self).__mro__ if base.__module__.startswith("megapos.models."))
+        is_overridden = getattr(self.forward, "__func__", None) is not cast(Transformer, stock).forward
         return is_overridden or bool(self._forward_hooks or self._forward_pre_hooks)
 
     def run_stage(self, batch: Batch, stream: Tensor | None) -> Tensor | Loss:
@@ -146,6 +162,8 @@ class Transformer(GroupModule):
         cache: list[LayerCache] | None = None,
         seed: int | None = None,
         first_sample: int = 0,
+        end_to_end: bool = False,
+        only: Tensor | None = None,
         stream: Tensor | None = None,
     ) -> Tensor:
         """The last layer's output, `[batch, length, hidden]`, for `[batch, length]` ids.
@@ -156,6 +174,8 @@ class Transformer(GroupModule):
             cache: from `new_cache()`. It is extended, so the next call needs only the new tokens.
             seed, first_sample: dropout depends on the seed and on the number of each sample alone. Without
                 a seed they are the trainer's, or else one is drawn on the group's first rank.
+            end_to_end: the samples are not the rows, but the documents of one row, numbered from 0.
+            only: the flat indices of the tokens that are needed. The result is then `[1, those, hidden]`.
             stream: the previous pipeline stage's output.
         """
         architecture, cached = self.architecture, cache[0].length if cache else 0
@@ -164,11 +184,13 @@ class Transformer(GroupModule):
         windows = {architecture.window_of(int(name)) for name in self.blocks}
         sequences = {window: self._sequences(inputs, positions, window) for window in sorted(windows)}
 
-        if self.training and (architecture.dropout or architecture.attention_dropout) and seed is None:
-            seed, first_sample = next_pass() or (self._random_seed(), first_sample)
+        seed, first_sample = self._dropout_key(seed, first_sample)
         seeds = None
         if self.training and architecture.dropout and seed is not None:
-            seeds = token_seeds(seed, first_sample, batch, length, input_ids.device)
+            if end_to_end and document_ids is not None:
+                seeds = seeds_of(seed, first_sample + document_ids, positions)
+            else:
+                seeds = token_seeds(seed, first_sample, batch, length, input_ids.device)
             seeds = own_tokens(seeds, self.sequence_group)
         # Dropout's places are the embeddings, as -1, and the two branches of each block.
         placed = seeds_at(seeds, [-1, *(2 * int(name) + branch for name in self.blocks for branch in (0, 1))])
@@ -178,27 +200,47 @@ class Transformer(GroupModule):
             stream = seeded_dropout(
                 own_tokens(embedded, self.sequence_group), placed[-1], architecture.dropout
             )
-        for name, block in self.blocks.items():
+        are_plain = len(self.blocks) > 0 and all(getattr(b, "is_plain", False) for b in self.blocks.values())
+        # Compiled blocks share their graphs, and a last one that differs would double their number.
+        are_compiled = any("forward" in vars(block) for block in self.blocks.values())
+        selects_early = only is not None and are_plain and self.is_last_stage and not are_compiled
+        if filler := filler_rows(stream) if end_to_end and are_plain else 0:
+            stream = F.pad(stream, (0, 0, 0, filler))
+            placed = {place: x if x is None else F.pad(x, (0, filler)) for place, x in placed.items()}
+        for number, (name, block) in enumerate(self.blocks.items(), 1):
             index = int(name)
             dropout_seeds = placed[2 * index], placed[2 * index + 1]
             arguments = stream, sequences[architecture.window_of(index)], dropout_seeds
+            selection: dict[str, Any] = {"only": only} if selects_early and number == len(self.blocks) else {}
             # The attention kernel draws from the device's generator, which must differ between ranks.
             draw = input_ids.device, seed, first_sample, index, group_rank(self.group)
             with seeded(*draw) if self.training and architecture.attention_dropout else nullcontext():
                 if self.recompute and cache is None and torch.is_grad_enabled():
-                    stream = checkpoint(block, *arguments, use_reentrant=False)
+                    stream = checkpoint(block, *arguments, use_reentrant=False, **selection)
                 else:
-                    stream = block(*arguments, cache[index] if cache else None)
+                    stream = block(*arguments, cache[index] if cache else None, **selection)
+        if selects_early:
+            return self.norm(stream).unsqueeze(0)
+        stream = stream[:-filler] if filler else stream
         if not self.is_last_stage:
             return stream
         rows = Sequences(batch, length, inputs.causal)
         if "norm" in self.own_parts:
-            return self.norm(all_tokens(stream, rows, self.sequence_group))
-        return all_tokens(self.norm(stream), rows, self.sequence_group)
+            hidden = self.norm(all_tokens(stream, rows, self.sequence_group))
+        else:
+            hidden = all_tokens(self.norm(stream), rows, self.sequence_group)
+        return hidden if only is None else hidden.flatten(0, 1).index_select(0, only).unsqueeze(0)
 
     def _sequences(self, inputs: Inputs, positions: Tensor, window: int) -> Sequences:
         rotary = self.window_rotary if window else self.rotary
         return inputs.sequences(window, None if rotary is None else rotary(positions))
+
+    def _dropout_key(self, seed: int | None, first_sample: int) -> tuple[int | None, int]:
+        """The two arguments as they are, unless dropout needs a seed and has none."""
+        has_dropout = self.training and (self.architecture.dropout or self.architecture.attention_dropout)
+        if seed is not None or not has_dropout:
+            return seed, first_sample
+        return next_pass() or (self._random_seed(), first_sample)
 
     def _random_seed(self) -> int:
         return int(from_first_rank(torch.randint(2**62, (), device="cpu"), self.group))

@@ -9,14 +9,14 @@ from megapos.data.batch import IGNORE
 from megapos.data.items import Item
 from megapos.data.samples import Sample
 from megapos.models.generation import generate
-from megapos.tasks.corpus_data import CorpusData
+from megapos.tasks.corpus_data import CorpusData, Pretraining
 from megapos.tasks.own_data import OwnData
-from megapos.tasks.task import DataRequest, Task, TaskData
+from megapos.tasks.task import DataRequest, TaskData
 
 PROMPT = "The"
 
 
-class CausalLM(Task):
+class CausalLM(Pretraining):
     sample_flops = 1e9
 
     def open_data(self, request: DataRequest) -> TaskData:

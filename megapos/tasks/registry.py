@@ -3,6 +3,7 @@
 from megapos.layers.architecture import Architecture
 from megapos.tasks.causal_lm import CausalLM
 from megapos.tasks.chat import Chat
+from megapos.tasks.classify import Classify
 from megapos.tasks.masked_lm import MaskedLM
 from megapos.tasks.task import Task
 
@@ -10,7 +11,13 @@ from megapos.tasks.task import Task
 TASKS: dict[str, dict[str, Task]] = {
     "pretrain": {"gpt": CausalLM(), "bert": MaskedLM()},
     "chat": {"gpt": Chat()},
+    "classify": {"gpt": Classify(), "bert": Classify()},
 }
+
+
+def usual_task_name(architecture: Architecture) -> str:
+    """For a model that no run describes, such as an export."""
+    return "classify" if architecture.labels else "pretrain"
 
 
 def task_for(name: str, architecture: Architecture) -> Task:

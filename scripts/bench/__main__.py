@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from megapos.train.settings import hardware
 
-from . import baselines, chat, head, layouts, speedrun, steps
+from . import baselines, chat, classify, head, layouts, speedrun, steps
 from .harness import Setup
 
 WORKLOADS: dict[str, Callable[[Setup], None]] = {
@@ -17,6 +17,7 @@ WORKLOADS: dict[str, Callable[[Setup], None]] = {
     **{name: lambda setup, c=contest: steps.contest(setup, *c) for name, contest in steps.CONTESTS.items()},
     "speedrun": speedrun.benchmark,
     "chat": chat.benchmark,
+    "classify": classify.benchmark,
     "layouts": layouts.memory,
     "scaling": layouts.scaling,
     "checkpoint": layouts.checkpoint,
@@ -39,6 +40,7 @@ def main() -> None:
     parser.add_argument(
         "--trl-batching", nargs="+", choices=chat.BATCHINGS, default=Setup.trl_batching, help="for `chat`"
     )
+    parser.add_argument("--sst2", type=Path, metavar="FOLDER", help="train.tsv and dev.tsv, for `classify`")
     parser.add_argument("--small", action="store_true", help="tiny sizes, to see that the benchmark works")
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - set(WORKLOADS):
@@ -53,6 +55,7 @@ def main() -> None:
             instructions=arguments.instructions,
             chat_steps=arguments.chat_steps,
             trl_batching=tuple(arguments.trl_batching),
+            sst2=arguments.sst2,
         )
         for name in arguments.workloads or DEFAULT[device]:
             WORKLOADS[name](setup)

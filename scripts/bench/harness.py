@@ -28,6 +28,7 @@ class Setup:
     instructions: Path | None = None
     chat_steps: int = 30
     trl_batching: tuple[str, ...] = ("packing",)
+    sst2: Path | None = None
 
     @property
     def precision(self) -> str:

@@ -43,9 +43,11 @@ def main(argv: list[str]) -> None:
     if args.max_new_tokens is None:
         args.max_new_tokens = 500 if args.chat else 100
 
+    from megapos.models.generation import refuse_classifier
     from megapos.models.pretrained import open_source
 
     source = open_source(args.source)
+    refuse_classifier(source.architecture)
     check_named_classes(source, args, ["generate", *argv])
     tokenizer = choose_tokenizer(source, args)
     if source.architecture.is_causal:

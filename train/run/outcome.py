@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from megapos.checkpoint import Checkpoint
-from megapos.data.tokenizer import ByteTokenizer, Tokenizer
+from megapos.data.tokenizer import Tokenizer
 from megapos.tasks.registry import task_for
 
 from ..settings.compose import as_override, quoted
@@ -55,8 +55,8 @@ def conclude(job: Job, outcome: Outcome) -> None:
     elif outcome.step < config.last_step:
         print(f"Stopped by a callback and saved step {outcome.step}.")
     if outcome.val_loss is not None and not outcome.stop_signal:
-        unit = "byte" if isinstance(tokenizer, ByteTokenizer) else "token"
-        print(f"Validation loss {outcome.val_loss:.4f} nats a {unit} after step {outcome.step}")
+        unit = task_for(config.task, config.model).loss_unit(config.model, tokenizer)
+        print(f"Validation loss {outcome.val_loss:.4f} {unit} after step {outcome.step}")
         if tokenizer is not None and _can_sample(config, tokenizer):
             print(f"Sample:\n{_sample(config, tokenizer)}\n")
     if outcome.step < config.train.steps:
