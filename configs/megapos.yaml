@@ -18,10 +18,14 @@ hydra:
       Groups, chosen as in `model=gpt2 optim=muon`:
       $APP_CONFIG_GROUPS
       Common keys, set as in `train.steps=2000`:
+        task                        pretrain, chat or classify
         data.train, data.val        text, JSON Lines, Parquet or token files; a list blends them
         data._target_               your own dataset class, in place of data.train
         data.tokenizer              bytes, a hub name or a folder
         model.init_from             a hub name, a Hugging Face folder or a run
+        lora.rank                   train low-rank adapters in place of the weights
+        model._target_, .parts, .freeze
+                                    your own model or block, and what does not train
         model.layers, .hidden, .heads, .context, .dropout, .position
         parallel.tensor, .data, .pipeline, .sequence, .zero
                                     the layout; it changes speed and memory, never the result

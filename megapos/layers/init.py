@@ -43,6 +43,14 @@ def draw_shard(parameter: Tensor, shard: Shard, init_method: InitMethod) -> None
     """
     if not parameter.is_meta:
         fill_shard(parameter.detach(), shard, init_method)
+    if parameter.is_cpu and shard.size > 1:
+        parameter.drawn_sum = parameter.sum()  # type: ignore[attr-defined]
+
+
+def is_as_drawn(shard: Tensor) -> bool:
+    """Whether a shard on the CPU is still as `draw_shard` left it or, like a bias, all zeros."""
+    drawn_sum = getattr(shard, "drawn_sum", None)
+    return not shard.any() if drawn_sum is None else bool(shard.sum() == drawn_sum)
 
 
 def derive_seed(*key: object) -> int:

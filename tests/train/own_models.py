@@ -28,6 +28,18 @@ class OwnStart(GPT):
         nn.init.constant_(self.norm.weight, 0.5)
 
 
+class OwnDraws(GPT):
+    """Draws every matrix itself, as nanoGPT does, and then a replicated weight and a buffer."""
+
+    def __init__(self, architecture, **options):
+        super().__init__(architecture, **options)
+        for parameter in self.parameters():
+            if parameter.dim() == 2:
+                nn.init.xavier_normal_(parameter)
+        nn.init.normal_(self.norm.weight)
+        self.register_buffer("noise", torch.randn(3))
+
+
 class Capped(GPT):
     def forward(self, tokens):
         return 0.2 * torch.tanh(super().forward(tokens) / 0.2)

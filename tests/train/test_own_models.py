@@ -139,6 +139,14 @@ def test_weights_that_a_class_sets_are_kept_and_the_rest_are_the_stock_ones(rank
     assert_close(weights, {name: expected[name] for name in weights}, atol=0, rtol=0)
 
 
+def test_weights_that_a_class_draws_into_shards_are_those_of_one_process(ranks, tiny):
+    expected = built(resolved(tiny, planted(own.OwnDraws))).state_dict()
+    _, weights = engine_run(ranks, tiny, f"{planted(own.OwnDraws)} optim.lr=0", "tensor=2 pipeline=2")
+    assert_close(
+        weights, {name: expected[name] for name in expected.keys() - {"head.weight"}}, atol=0, rtol=0
+    )
+
+
 def test_experts_of_one_class_start_from_different_weights(tiny):
     model = built(resolved(tiny, MIXTURE))
     firsts = [

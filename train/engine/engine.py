@@ -22,6 +22,7 @@ from .description import Description, describe, find_blocks
 from .gatherer import Gatherer
 from .gradients import Gradients
 from .model import construct
+from .own_init import redo_changed_shards
 from .pipeline import keep_own_stage
 from .stage import Stage
 from .update import Update
@@ -55,15 +56,15 @@ class Engine:
         self.config, self.grid, self.device = config, grid, device
         _connect(grid, device)
         self.model = construct(config, grid.tensor, base=base)
+        if grid.tensor.size() > 1:
+            redo_changed_shards(self.model, config, loaded=weights or ())
         descriptions = describe(self.model, config, weights or (), optimizer_state or (), base or ())
         self.borrowed = {one.name for one in descriptions.values() if one.is_borrowed}
-        self.parameter_count = sum(math.prod(one.shard.shape) for one in set(descriptions.values()))
-        self.notes = self._check_weights(descriptions, weights, is_resumed=optimizer_state is not None)
-        if config.lora.rank or config.model.freeze:
-            trained = sum(math.prod(one.shard.shape) for one in set(descriptions.values()) if one.trains)
-            self.notes.insert(
-                0, f"Trains  {trained:,} of the parameters ({trained / self.parameter_count:.2%})"
-            )
+        self.parameter_count = _element_count(descriptions.values())
+        self.notes = [
+            *_frozen_notes(descriptions, config),
+            *self._check_weights(descriptions, weights, is_resumed=optimizer_state is not None),
+        ]
         own, self._buffers = keep_own_stage(self.model, descriptions, config, grid)
         buckets, self.parameters = self._place_weights(own, weights or {})
         self.update, self._stage = self._hook_into_passes(buckets)
@@ -148,6 +149,16 @@ class Engine:
     def full_tensors(self) -> Iterator[tuple[str, str, Tensor]]:
         """This rank's share of the state, whole: `model` or `optimizer`, a name, and a copy on the host."""
         return state.full_tensors(self.model, list(self.parameters), self._buffers, self.update)
+
+
+def _element_count(descriptions: Iterable[Description]) -> int:
+    return sum(math.prod(one.shard.shape) for one in set(descriptions))
+
+
+def _frozen_notes(descriptions: Mapping[str, Description], config: Config) -> Iterator[str]:
+    if config.lora.rank or config.model.freeze:
+        trained = _element_count(one for one in descriptions.values() if one.trains)
+        yield f"Trains  {trained:,} of the parameters ({trained / _element_count(descriptions.values()):.2%})"
 
 
 def _means_over_ranks(totals: Totals) -> dict[str, float]:
