@@ -23,6 +23,10 @@ class Mixture(nn.Module):
         balance: float,
     ) -> None:
         super().__init__()
+        if architecture.labels:
+            raise ValueError(
+                "Mixture balances each row, and under task=classify a row is a whole micro-batch"
+            )
         self.router = nn.Linear(architecture.hidden, experts, bias=False)
         self.experts = nn.ModuleList(MLP(architecture, group) for _ in range(experts))
         self.balance, self.layers = balance, architecture.layers

@@ -70,7 +70,7 @@ class Labels:
             raise ValueError(
                 f"every label from {self.places[0]} on is {self.names[0]!r}; a classifier needs two or more"
             )
-        if all(map(_is_number, self.counts)):
+        if self.are_numbers:
             return sorted(self.counts, key=lambda name: (float(name), name))
         return sorted(self.counts, key=lambda name: (name.casefold(), name))
 
@@ -83,7 +83,7 @@ class Labels:
         if len(known) == 1:
             return self._numbers()
         indices = {label_name(name): index for index, name in enumerate(known)}
-        if all(map(_is_number, self.counts)) and not any(map(_is_number, indices)):
+        if self.are_numbers and not any(map(_is_number, indices)):
             indices = {str(index): index for index in range(len(known))}
         for name in self.counts:
             if name not in indices:
@@ -93,6 +93,20 @@ class Labels:
                     f"{list(indices)!r:.300}; correct it, or train on examples of it",
                 )
         return np.array([indices[name] for name in self.names], np.int64)
+
+    @property
+    def are_numbers(self) -> bool:
+        return all(map(_is_number, self.counts))
+
+    def require_among(self, trained: "Labels") -> None:
+        """Numbers beside the training file's words could be in any order, so they are no indices."""
+        unknown = [name for name in self.counts if name not in trained.counts]
+        if unknown and self.are_numbers and not trained.are_numbers:
+            raise self._error(
+                unknown[0],
+                f"the label {unknown[0]!r} is not among those of the training data, "
+                f"{sorted(trained.counts)!r:.300}; spell the labels alike in both",
+            )
 
     def _numbers(self) -> np.ndarray:
         for name in self.counts:

@@ -181,7 +181,12 @@ class Block(GroupModule):
         return add(x, mlp_input, called("mlp", self.mlp), called("norm", self.mlp_norm), mlp_seeds)
 
     @property
+    def is_stock(self) -> bool:
+        """Whether megapos's own layers alone see the tokens."""
+        kinds = type(self), type(self.attention), type(self.mlp)
+        return kinds == (Block, Attention, MLP) and not self.own_parts
+
+    @property
     def is_plain(self) -> bool:
-        """Whether this rank has all the tokens, and megapos's own layers alone see them."""
-        is_stock = (type(self), type(self.attention), type(self.mlp)) == (Block, Attention, MLP)
-        return is_stock and not self.own_parts and group_size(self.group) == 1
+        """Whether it is stock, and this rank has all the tokens."""
+        return self.is_stock and group_size(self.group) == 1

@@ -35,8 +35,11 @@ def build_part(
     options: dict[str, Any] = {"layer": layer} if "layer" in inspect.signature(parts[part]).parameters else {}
     with own_part(name):
         if part == "norm":
-            return parts[part](architecture.hidden, **options)
-        return parts[part](architecture, group=group, **options)
+            module = parts[part](architecture.hidden, **options)
+        else:
+            module = parts[part](architecture, group=group, **options)
+    vars(module)["sees_all_tokens"] = True
+    return module
 
 
 def run_part(part: Callable[[Tensor], Tensor], stream: Tensor, sequences: Sequences, group: Group) -> Tensor:

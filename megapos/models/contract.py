@@ -51,14 +51,25 @@ def loss_of(model: nn.Module, batch: Batch) -> Loss:
     """Any model's loss on a batch, with what its modules gave to `add_to_loss`."""
     own_loss = getattr(model, "loss", None)
     with collecting() as additions:
-        # A model may well keep a criterion or its last value under this name.
-        loss = own_loss(batch) if inspect.ismethod(own_loss) else loss_from_logits(model, batch)
+        loss = (
+            own_loss(batch)
+            if own_loss is not None and _takes_a_batch(own_loss)
+            else loss_from_logits(model, batch)
+        )
     if not isinstance(loss, Loss):
         raise ValueError(
             f"{type(model).__name__}.loss returned a {type(loss).__name__}; return "
             "megapos.Loss(total, count), with the loss summed over the batch and the number of its terms"
         )
     return additions.added_to(loss)
+
+
+def _takes_a_batch(loss: Any) -> bool:
+    """A model's `loss` may also be a criterion, its last value, or `loss(logits, targets)`."""
+    if not inspect.ismethod(loss):
+        return False
+    arguments = inspect.signature(loss).parameters.values()
+    return sum(one.default is one.empty and one.kind == one.POSITIONAL_OR_KEYWORD for one in arguments) <= 1
 
 
 def loss_from_logits(model: nn.Module, batch: Batch) -> Loss:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from megapos.layers.architecture import Architecture
 from megapos.models.generation import logits_of
 from megapos.models.kinds import stock_class
+from megapos.models.transformer import Transformer
 from megapos.parallel.state import load_full_state_dict
 
 PROBE_TOKENS = 2048  # or one sample, if that is longer
@@ -57,10 +58,10 @@ def _probes(architecture: Architecture, special_ids: Collection[int]) -> list[Te
     return [samples, samples[:1, context // 2 :]]
 
 
-def _logit_difference(model: nn.Module, stock: nn.Module, probes: list[Tensor]) -> str | None:
+def _logit_difference(model: nn.Module, stock: Transformer, probes: list[Tensor]) -> str | None:
     for tokens in probes:
         try:
-            own = logits_of(model, tokens)
+            own = model(tokens) if stock.architecture.labels else logits_of(model, tokens)
         except Exception as error:  # a model with its own loss may have any kind of `forward`
             return f"it gives no logits for ids ({error})"
         expected = stock(tokens)

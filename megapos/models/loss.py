@@ -62,9 +62,12 @@ _additions: ContextVar[Additions | None] = ContextVar("additions", default=None)
 
 @contextmanager
 def collecting() -> Iterator[Additions]:
-    """Collect what modules add to the loss inside this block. The innermost such block gets it."""
+    """Collect what modules add to the loss inside this block.
+
+    The outermost such block gets it all, so that a `loss` which wraps another cannot drop any.
+    """
     additions = Additions()
-    token = _additions.set(additions)
+    token = _additions.set(_additions.get() or additions)
     try:
         yield additions
     finally:

@@ -111,7 +111,7 @@ class Transformer(GroupModule):
 
         `target[b, t]` is what position t should predict, or -100. The options are those of `hidden_states`.
         """
-        return self.predict(self.hidden_states(input_ids, attention_mask, **options), target)
+        return self.predict(self.hidden_states(input_ids, attention_mask, **options), target, "mean")
 
     def predict(self, hidden: Tensor, target: Tensor | None = None, reduction: str = "mean") -> Tensor:
         """The logits of hidden states, or their loss."""
@@ -212,8 +212,15 @@ class Transformer(GroupModule):
             dropout_seeds = placed[2 * index], placed[2 * index + 1]
             arguments = stream, sequences[architecture.window_of(index)], dropout_seeds
             selection: dict[str, Any] = {"only": only} if selects_early and number == len(self.blocks) else {}
-            # The attention kernel draws from the device's generator, which must differ between ranks.
-            draw = input_ids.device, seed, first_sample, index, group_rank(self.group)
+            # The attention kernel draws from the device's generator, which should differ between ranks. But a
+            # user's module may draw too, for replicated activations, and those must stay equal.
+            draw = (
+                input_ids.device,
+                seed,
+                first_sample,
+                index,
+                group_rank(self.group) if getattr(block, "is_stock", False) else 0,
+            )
             with seeded(*draw) if self.training and architecture.attention_dropout else nullcontext():
                 if self.recompute and cache is None and torch.is_grad_enabled():
                     stream = checkpoint(block, *arguments, use_reentrant=False, **selection)

@@ -3,17 +3,20 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 from torch import nn
 
 from megapos.data.chat_template import ChatTemplate
+from megapos.data.conversations import Conversations
 from megapos.data.packing import Packing
 from megapos.data.tokenizer import Tokenizer
 from megapos.models.generation import generate
-from megapos.tasks.chat_data import ChatData, open_conversations
-from megapos.tasks.task import DataRequest, Task, TaskData
+from megapos.tasks.chat_data import ChatData, PackedConversations, left_out_notes, open_conversations, usable
+from megapos.tasks.evaluation import Evaluation, TokenEvaluation
+from megapos.tasks.task import DataRequest, EvaluationRequest, Task, TaskData
 
 EPOCHS, FEWEST_STEPS = 3, 10
 BATCHES = (8, 16, 32, 64)  # rows in a step; each divides over 1, 2, 4 or 8 data ranks
@@ -29,6 +32,17 @@ class Chat(Task):
 
     def open_data(self, request: DataRequest) -> TaskData:
         return ChatData(request)
+
+    def open_evaluation(self, request: EvaluationRequest) -> Evaluation:
+        """Named files are measured alone, without those that were trained on."""
+        config, context = request.config, request.architecture.context
+        if request.recorded is not None or config.val is None:
+            return super().open_evaluation(request)
+        conversations = Conversations(config, "val", ChatTemplate(request.tokenizer))
+        packed = PackedConversations(conversations, usable(conversations, context), context)
+        samples = min(packed.packing.rows, config.val_samples or packed.packing.rows)
+        notes = list(left_out_notes(conversations, context))
+        return TokenEvaluation(partial(packed.spread_batch, samples), samples, [], request.tokenizer, notes)
 
     def tokenizer_to_keep(self, tokenizer: Tokenizer) -> Tokenizer:
         return ChatTemplate(tokenizer).tokenizer_with_template()

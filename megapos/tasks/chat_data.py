@@ -43,6 +43,12 @@ class PackedConversations:
         document_ids = np.arange(len(tokens)).repeat(list(map(len, tokens)))
         return Sample(np.concatenate(tokens), np.concatenate(targets), document_ids)
 
+    def spread_batch(self, samples: int, first_sample: int, count: int) -> Batch:
+        """Some of `samples` rows that are spread evenly over all."""
+        numbers = range(first_sample, min(first_sample + count, samples))
+        rows = [self.row(number * self.packing.rows // samples) for number in numbers]
+        return batch_of(rows, self._context, first_sample)
+
 
 class ChatData:
     """A `TaskData` whose samples are rows of whole conversations, with targets in the answers alone."""
@@ -53,7 +59,7 @@ class ChatData:
         config, self._seed, self._context = request.config, request.seed, request.architecture.context
         self.template = ChatTemplate(request.tokenizer)
         train = open_conversations(request, self.template)
-        numbers = self._usable(train)
+        numbers = usable(train, self._context)
         if config.val is None:
             held_out = self._held_out(train, len(numbers), config.val_fraction)
             val, numbers, val_numbers = train, numbers[:-held_out], numbers[-held_out:]
@@ -62,7 +68,7 @@ class ChatData:
             val = Conversations(config, "val", self.template)
             if val.summary.content == train.summary.content:
                 raise ValueError(f"{val.name} has the same conversations as {train.name}; validate on others")
-            val_numbers = self._usable(val)
+            val_numbers = usable(val, self._context)
         self.train = PackedConversations(train, numbers, self._context)
         self.val = PackedConversations(val, val_numbers, self._context)
         self.validation_samples = min(self.val.packing.rows, config.val_samples or self.val.packing.rows)
@@ -80,12 +86,10 @@ class ChatData:
         _, rows, _ = sample_order(positions, np.array([rows_an_epoch]), [1], self._seed)
         epoch_keys = keyed_hash(keyed_hash(seed_key(self._seed), 1), positions // rows_an_epoch)
         samples = [self.train.row(row, key) for row, key in zip(rows, epoch_keys[:, None], strict=True)]
-        return self._batch(samples, first_sample)
+        return batch_of(samples, self._context, first_sample)
 
     def validation_batch(self, first_sample: int, count: int) -> Batch:
-        numbers = range(first_sample, min(first_sample + count, self.validation_samples))
-        rows = [number * self.val.packing.rows // self.validation_samples for number in numbers]
-        return self._batch([self.val.row(row) for row in rows], first_sample)
+        return self.val.spread_batch(self.validation_samples, first_sample, count)
 
     def describe(self) -> dict[str, Any]:
         record: dict[str, Any] = {"task": "chat", "tokenizer": self.template.tokenizer.identity}
@@ -112,29 +116,15 @@ class ChatData:
                 ]
         return []
 
-    def _usable(self, conversations: Conversations) -> np.ndarray:
-        """The numbers of those that still have a target when they are cut to the context."""
-        numbers = (conversations.first_targets < self._context).nonzero()[0]
-        if not len(numbers):
+    def _held_out(self, conversations: Conversations, count: int, fraction: float | None) -> int:
+        default = min(DEFAULT_VAL_FRACTION * count, DEFAULT_VAL_TOKENS / conversations.lengths.mean())
+        held_out = max(round(default if fraction is None else fraction * count), 1)
+        if held_out >= count:
             raise ValueError(
-                f"no answer in {conversations.name} begins within model.context={self._context} tokens; "
-                f"the longest conversation has {conversations.lengths.max():,}, so raise that"
-            )
-        return numbers
-
-    def _held_out(self, conversations: Conversations, usable: int, fraction: float | None) -> int:
-        default = min(DEFAULT_VAL_FRACTION * usable, DEFAULT_VAL_TOKENS / conversations.lengths.mean())
-        held_out = max(round(default if fraction is None else fraction * usable), 1)
-        if held_out >= usable:
-            raise ValueError(
-                f"holding out {held_out} of the {usable} conversations in {conversations.name} leaves none "
+                f"holding out {held_out} of the {count} conversations in {conversations.name} leaves none "
                 "to train on; add more, or name others in data.val"
             )
         return held_out
-
-    def _batch(self, samples: Sequence[Sample], first_sample: int) -> Batch:
-        batch = collate(samples, self._context, first_sample, is_causal=True)
-        return replace(batch, selected=(batch.targets.flatten() != IGNORE).nonzero().flatten())
 
     def _notes(self) -> Iterator[str]:
         packing = self.train.packing
@@ -145,17 +135,37 @@ class ChatData:
         if self.template.is_default:
             yield "The tokenizer came with no chat template, so the run and its export use the default one."
         for conversations in dict.fromkeys([self.train.conversations, self.val.conversations]):
-            if too_long := int((conversations.lengths > self._context).sum()):
-                dropped = int((conversations.first_targets >= self._context).sum())
-                yield (
-                    f"Conversations in {conversations.name} that are longer than model.context="
-                    f"{self._context}: {too_long - dropped:,} cut, and {dropped:,} dropped as no answer fits."
-                )
-            if unanswered := conversations.summary.unanswered:
-                yield (
-                    f"Conversations in {conversations.name} with no assistant turn, or only blank ones: "
-                    f"{unanswered:,} dropped."
-                )
+            yield from left_out_notes(conversations, self._context)
+
+
+def usable(conversations: Conversations, context: int) -> np.ndarray:
+    """The numbers of those that still have a target when they are cut to the context."""
+    numbers = (conversations.first_targets < context).nonzero()[0]
+    if not len(numbers):
+        raise ValueError(
+            f"no answer in {conversations.name} begins within model.context={context} tokens; "
+            f"the longest conversation has {conversations.lengths.max():,}, so raise that"
+        )
+    return numbers
+
+
+def batch_of(samples: Sequence[Sample], context: int, first_sample: int) -> Batch:
+    batch = collate(samples, context, first_sample, is_causal=True)
+    return replace(batch, selected=(batch.targets.flatten() != IGNORE).nonzero().flatten())
+
+
+def left_out_notes(conversations: Conversations, context: int) -> Iterator[str]:
+    if too_long := int((conversations.lengths > context).sum()):
+        dropped = int((conversations.first_targets >= context).sum())
+        yield (
+            f"Conversations in {conversations.name} that are longer than model.context="
+            f"{context}: {too_long - dropped:,} cut, and {dropped:,} dropped as no answer fits."
+        )
+    if unanswered := conversations.summary.unanswered:
+        yield (
+            f"Conversations in {conversations.name} with no assistant turn, or only blank ones: "
+            f"{unanswered:,} dropped."
+        )
 
 
 def open_conversations(request: DataRequest, template: ChatTemplate) -> Conversations:

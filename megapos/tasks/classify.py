@@ -26,6 +26,7 @@ MOST_VALIDATIONS = 10
 class Classify(Task):
     learns_labels = True
     runs_end_to_end = True
+    head_modules = ("classifier", "pooler")
 
     def open_data(self, request: DataRequest) -> TaskData:
         return LabelledData(request)
@@ -80,7 +81,8 @@ def _labels(examples: Examples, request: DataRequest) -> list[str]:
     if classes is None:
         name = "score" if config.label_key.isdecimal() else config.label_key
         return before if len(before) == 1 else [name]
-    return before if sorted(map(label_name, before)) == sorted(classes) else classes
+    are_indices = classes == [str(index) for index in range(len(before))]
+    return before if are_indices or sorted(map(label_name, before)) == sorted(classes) else classes
 
 
 def _context(examples: Examples, request: DataRequest, has_limit: bool) -> int:

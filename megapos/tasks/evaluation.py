@@ -31,10 +31,12 @@ class Evaluation(Protocol):
 
     Attributes:
         differences: how a run's own split differs from the one that it validated on, as phrases.
+        notes: what the user should know of how the files were read.
     """
 
     samples: int
     differences: list[str]
+    notes: list[str]
 
     @property
     def batch(self) -> Callable[[int, int], Batch]:
@@ -62,6 +64,7 @@ class TokenEvaluation:
     samples: int
     differences: list[str]
     tokenizer: Tokenizer | None
+    notes: list[str] = field(default_factory=list)
 
     def measure(self, model: nn.Module, batches: Iterable[Batch], seed: int) -> Findings:
         """With the trainer's seeds and sums, so that a run's own split gives its `val_loss`."""

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from megapos.data.batch import Batch
 from megapos.data.examples import read_examples
+from megapos.data.labels import label_name
 from megapos.layers.init import seeded
 from megapos.models.classifier import batch_logits, label_loss
 from megapos.models.contract import loss_of
@@ -25,11 +26,21 @@ class LabelEvaluation:
     def __init__(self, request: EvaluationRequest) -> None:
         self._request, config = request, request.config
         self.differences: list[str] = []
+        self.notes: list[str] = []
         if config.val is not None:
             examples = read_examples(config, "val", request.tokenizer, not request.wants_predictions)
             is_labelled = not request.wants_predictions or any(examples.labels.counts)
             self._inputs = FramedExamples(examples, request, is_labelled)
             self._indices = spread(np.arange(len(examples)), config.val_samples)
+            labels = request.architecture.labels
+            if (
+                is_labelled
+                and len(labels) > 1
+                and not set(examples.labels.counts) <= set(map(label_name, labels))
+            ):
+                self.notes = [
+                    f"The file's labels are read as numbers, from 0, of the model's {labels!r:.300}."
+                ]
             if request.recorded and request.recorded["val"] != examples.content:
                 self.differences = [f"{config.val} has other texts or labels than the run validated on"]
         elif request.recorded:

@@ -146,6 +146,7 @@ class LabelledData:
             self.train_indices = np.delete(self.train_indices, val_indices)
         else:
             self.val = FramedExamples(read_examples(config, "val", request.tokenizer), request)
+            self.val.examples.labels.require_among(self.train.examples.labels)
             val_indices = np.arange(len(self.val.examples))
             if self.val.examples.content == self.train.examples.content:
                 raise ValueError(

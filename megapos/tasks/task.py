@@ -96,6 +96,7 @@ class Task(ABC):
         masks_tokens: whether it hides tokens of its input, at `data.mask_rate`.
         learns_labels: whether its model has `model.labels` for outputs, and not the vocabulary.
         runs_end_to_end: whether a batch is one row of samples with no padding, and so of any length.
+        head_modules: the children of its model that train in full under LoRA.
         sample_flops: a model that trains with fewer operations a token is quick enough on the CPU to write
             a `sample` at the end of its run. 0 is for a task that has no sample.
     """
@@ -104,6 +105,7 @@ class Task(ABC):
     sample_flops: ClassVar[float] = 0
     learns_labels: ClassVar[bool] = False
     runs_end_to_end: ClassVar[bool] = False
+    head_modules: ClassVar[tuple[str, ...]] = ()
 
     @abstractmethod
     def open_data(self, request: DataRequest) -> TaskData:

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+from megapos.train.cli import main
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 from megapos.data.tokenizer import load_tokenizer
@@ -65,6 +66,12 @@ def test_eval_repeats_the_validation_and_measures_other_conversations(run, comma
     for files in ([], [held_out]):
         found = json.loads(command("eval", run, *files, "--json"))
         assert found["loss"] == pytest.approx(runs.values(run, "val_loss")[-1], abs=1e-5)
+
+
+def test_eval_counts_the_conversations_that_it_cuts(run, tmp_path, capsys):
+    long = [{"role": "user", "content": "1 + 1 " * 300}, {"role": "assistant", "content": "2"}]
+    main(["eval", str(run), str(write_conversations(tmp_path / "long.jsonl", [*sums(2), long, long]))])
+    assert "0 cut, and 2 dropped" in capsys.readouterr().err
 
 
 def test_the_validation_loss_is_that_of_transformers_on_each_conversation_alone(run, command, tmp_path):

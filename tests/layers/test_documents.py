@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._dynamo import config as dynamo_config
 from torch.utils.flop_counter import FlopCounterMode
 
 from megapos.layers.documents import Documents
@@ -46,8 +47,8 @@ def test_the_work_follows_the_documents_and_not_the_row():
     assert flops(3072) == 8 * flops(384) == 3072 * 96 * 8 * 4
 
 
-def test_one_compiled_graph_serves_all_documents_and_lengths(monkeypatch):
-    monkeypatch.setattr("torch._dynamo.config.error_on_recompile", True)
+@dynamo_config.patch(error_on_recompile=True)
+def test_one_compiled_graph_serves_all_documents_and_lengths():
     attend = torch.compile(
         lambda mask, *qkv: mask.attend(*qkv), backend="aot_eager", fullgraph=True, dynamic=True
     )

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import peft
 import pytest
 import torch
 import transformers
@@ -17,7 +18,7 @@ from megapos.train.cli import main
 from megapos.train.settings import hardware
 from torch._dynamo.testing import CompileCounterWithBackend
 
-from megapos import load_pretrained
+from megapos import Classifier, load_pretrained
 from tests.commands.conftest import command  # noqa: F401
 from tests.data.families import word_piece
 from tests.models.test_huggingface import CASES, IDS, SIZES, auto_class, randomised
@@ -125,7 +126,6 @@ def test_a_head_is_kept_for_the_same_labels_alone(folder):
 
 @pytest.mark.parametrize("case", ["bert", "roberta", "gpt2"])
 def test_peft_loads_the_adapters_with_the_new_head(command, folder, case):  # noqa: F811
-    peft = pytest.importorskip("peft")
     model_type, settings = CASES[case]
     config = transformers.AutoConfig.for_model(model_type, **SIZES | settings | {"vocab_size": 258})
     randomised(auto_class(case).from_config(config)).save_pretrained(folder / case)
@@ -134,6 +134,39 @@ def test_peft_loads_the_adapters_with_the_new_head(command, folder, case):  # no
     base = transformers.AutoModelForSequenceClassification.from_pretrained(folder / case, num_labels=3)
     theirs = peft.PeftModel.from_pretrained(base, folder / f"{case}-adapter")
     torch.testing.assert_close(load_pretrained(run)(IDS[:1]), theirs(IDS[:1]).logits, atol=1e-4, rtol=1e-4)
+
+
+def test_a_classifier_from_transformers_keeps_its_head_its_names_and_its_length(command, tmp_path):  # noqa: F811
+    names = {0: "no", 1: "yes"}
+    config = transformers.AutoConfig.for_model("bert", **SIZES | {"vocab_size": 258}, id2label=names)
+    auto = transformers.AutoModelForSequenceClassification
+    randomised(auto.from_config(config)).save_pretrained(tmp_path / "base")
+    for name, word in {"train": "a long, long text", "val": "another long text"}.items():
+        (tmp_path / f"{name}.csv").write_text(
+            "text,label\n" + "".join(f"{i}{word},{i % 2}\n" for i in range(8))
+        )
+    tuning = f"model.init_from={tmp_path / 'base'} model.context=8 lora.rank=2 train.steps=1"
+    run = train(tmp_path / "run", f"{tuning} model._target_={__name__}.Same")
+    named = "--model-class", f"{__name__}.Same"
+
+    command("export", run, tmp_path / "adapter", "--adapter", *named)
+    command("export", run, tmp_path / "merged", *named)
+    merged = auto.from_pretrained(tmp_path / "merged")
+    assert merged.config.id2label == names
+    adapted = peft.PeftModel.from_pretrained(auto.from_pretrained(tmp_path / "base"), tmp_path / "adapter")
+    torch.testing.assert_close(adapted(IDS).logits, merged(IDS).logits, atol=1e-4, rtol=1e-4)
+    found = json.loads(command("eval", tmp_path / "merged", tmp_path / "val.csv", "--json"))
+    assert found["loss"] == pytest.approx(runs.values(run, "val_loss")[-1], abs=1e-5)
+
+
+class Same(Classifier):
+    pass
+
+
+def test_a_resume_takes_a_stated_value_that_is_the_schemas_default_and_not_the_tasks(folder):
+    train(folder / "restated", f"{NUMBERS} train.stop_at=1")
+    run = train(folder / "restated", f"{NUMBERS} optim.weight_decay=0.1")
+    assert "optim.weight_decay was 0.01 and is now 0.1" in (run / "train.log").read_text()
 
 
 def test_a_changed_file_stops_a_resume(tmp_path):

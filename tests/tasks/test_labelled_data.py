@@ -87,6 +87,7 @@ def test_labels_mean_the_same_however_they_are_saved(opened, name, content, sett
         ("a.jsonl", lines([1, 0]) + '{"text": "x"}', "", None, "line 3: there is no label"),
         ("a.jsonl", lines([1, [0, 1]]), "", None, "line 2: .* not one name"),
         ("a.csv", table("abab"), "", table("ac"), r"val-a\.csv, line 3: the label 'c' is not among"),
+        ("a.csv", table("abab"), "", table([1, 0]), r"val-a\.csv, line 2: the label '1' is not among"),
         ("a.csv", table("abab"), "", table("abab"), "the same examples"),
         ("a.csv", table([0.5, "high", 1]), "", None, "line 3: the label 'high' is not a number"),
         ("a.csv", table(['"0,5"', 1, 2]), "", None, "line 2: the label '0,5' is not a number"),

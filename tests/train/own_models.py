@@ -124,7 +124,7 @@ class ShiftedAttention(nn.Module):
 
 
 class Mistaken(GPT):
-    """Each `mistake` is right in one process, and wrong on some tensor layout."""
+    """Each `mistake` would go wrong in silence on some tensor layout."""
 
     def __init__(self, architecture, *, mistake, **options):
         super().__init__(architecture, **options)
@@ -133,7 +133,60 @@ class Mistaken(GPT):
             block.mlp = MLP(architecture, options["group"])
         elif mistake == "sum_over_slice":
             block.mlp_norm.register_forward_hook(lambda _, x, y: add_to_loss(metrics={"size": y.abs().sum()}))
+        elif mistake == "own_heads":
+            block.attention.register_buffer(
+                "slopes", torch.ones(architecture.heads // options["group"].size())
+            )
+        elif mistake == "replaced_data":
+            block.mlp_norm.register_forward_hook(lambda norm, *_: setattr(norm.bias, "data", norm.bias + 0))
         elif mistake == "unsummed_input":
             inputs, block.gate = [], nn.Linear(architecture.hidden, 1)
             block.mlp.register_forward_pre_hook(lambda _, x: inputs.append(x[0]))
             block.mlp.down.register_forward_pre_hook(lambda _, x: x[0] * block.gate(inputs.pop()))
+
+
+class Wrapping(GPT):
+    """Builds a new `Loss` from the stock one, and in training reads a block's weight from outside."""
+
+    def loss(self, batch):
+        stock = super().loss(batch)
+        penalty = self.blocks["0"].attention.qkv.weight.square().mean() if self.training else 0
+        return Loss(stock.total + penalty * stock.count, stock.count)
+
+
+class Late(MLP):
+    """A branch that joins in after the first pass, and a scalar."""
+
+    def __init__(self, architecture, *, group):
+        super().__init__(architecture, group)
+        self.extra, self.scale = (
+            nn.Linear(architecture.hidden, architecture.hidden),
+            nn.Parameter(torch.tensor(1.0)),
+        )
+        self.register_buffer("has_run", torch.tensor(False))
+
+    def forward(self, x):
+        y = super().forward(x) * self.scale + (self.extra(x) if self.has_run else 0)
+        self.has_run.fill_(True)
+        return y
+
+
+class Noisy(MLP):
+    def forward(self, x):
+        y = F.dropout(super().forward(x), 0.5, self.training)
+        add_to_loss(metrics={"size": y[..., :3].sum()})  # tensor ranks that disagree on it are refused
+        return y
+
+
+class BatchMean(MLP):
+    def forward(self, x):
+        add_to_loss(auxiliary=x.mean((0, 1)).square().sum() * x.shape[0] * x.shape[1])
+        return super().forward(x)
+
+
+class WithCriterion(nn.Embedding):
+    def __init__(self, architecture, *, group):
+        super().__init__(architecture.vocab_size, architecture.vocab_size)
+
+    def loss(self, logits, targets):
+        return F.cross_entropy(logits, targets)

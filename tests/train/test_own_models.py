@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 from megapos.layers.dropout import numbered_samples
 from megapos.layers.named_draws import children_first, fill_blank
+from megapos.models.contract import loss_of
 from megapos.models.loss import collecting
 from tests.train import own_models as own
 from tests.train.faults import planted
@@ -37,7 +38,7 @@ def by_hand(model, batch, seed):
     """The means of a whole batch, from the logits unless the class has a loss of its own."""
     with numbered_samples(seed, batch.first_sample), collecting() as added:
         if "loss" in vars(type(model)):
-            loss = model.loss(batch)
+            loss = added.added_to(model.loss(batch))
             return {name: value / loss.count for name, value in loss.sums().items()}
         loss = F.cross_entropy(model(batch.tokens).flatten(0, 1), batch.targets.flatten())
     extra = added.metrics | ({} if added.auxiliary is None else {"auxiliary": added.auxiliary})
@@ -87,6 +88,8 @@ def engine_run(ranks, tiny, experiment, settings=""):
         (planted(own.Masked), "tensor=2 recompute=true micro_batch=4"),
         (f"{BERT} {planted(own.Pooling)}", "data=2 micro_batch=3"),
         (planted(own.Plain), "tensor=2"),
+        (f"{MIXTURE} {planted(own.Wrapping)}", "data=2 zero=3 micro_batch=3"),
+        (f"+model.parts.mlp._target_={own.__name__}.Late", "tensor=2 sequence=true"),
         (planted(own.Plain), "tensor=2 data=2 sequence=true zero=3 micro_batch=3"),
         (planted(own.Plain), "tensor=2 pipeline=2 sequence=true micro_batch=3"),
         (planted(own.Plain), "pipeline=3 micro_batch=4"),
@@ -147,6 +150,39 @@ def test_weights_that_a_class_draws_into_shards_are_those_of_one_process(ranks, 
     )
 
 
+def test_a_loss_that_wraps_the_stock_one_keeps_what_its_parts_add(tiny):
+    config = resolved(tiny, f"{MIXTURE} {planted(own.Wrapping)}")
+    assert loss_of(built(config), open_data(config)[1].train_batch(0, 2)).auxiliary > 0
+
+
+def test_a_method_named_loss_that_takes_no_batch_is_not_the_contracts(tiny):
+    config = resolved(tiny, planted(own.WithCriterion))
+    model, batch = built(config), open_data(config)[1].train_batch(0, 2)
+    loss = loss_of(model, batch)
+    assert_close(
+        loss.total / loss.count, model.loss(model(batch.tokens).flatten(0, 1), batch.targets.flatten())
+    )
+
+
+def test_a_part_draws_alike_on_all_tensor_ranks_beside_attention_dropout(ranks, tiny):
+    noisy = f"+model.parts.mlp._target_={own.__name__}.Noisy model.attention_dropout=0.1"
+    config = resolved(tiny, f"{noisy} parallel.tensor=2 train.steps=1")
+    first, second = ranks(2, lambda _: run_steps(config)[0].model.norm.weight.detach().clone())
+    assert first.equal(second)
+
+
+def test_a_scalar_parameter_resumes_under_zero_with_an_optimizer_that_keeps_scalars(ranks, tiny):
+    config = resolved(
+        tiny, f"{planted(own.Plain)} optim._target_=torch.optim.NAdam {layout('data=2 zero=1')}"
+    )
+    _, *halfway = state_of(ranks, config, steps=range(1, 2))
+    assert halfway[1]["temperature/mu_product"] == halfway[1]["mix.weight/mu_product"]
+    assert_close(
+        state_of(ranks, config, *halfway, steps=range(2, 3))[1:],
+        state_of(ranks, config, steps=range(1, 3))[1:],
+    )
+
+
 def test_experts_of_one_class_start_from_different_weights(tiny):
     model = built(resolved(tiny, MIXTURE))
     firsts = [
@@ -179,6 +215,8 @@ def test_what_cannot_work_is_refused_before_ranks_start(tiny, experiment, messag
     [
         ("whole_tokens", True, r"blocks\.1\.mlp\.down\.weight.*model\.parts"),
         ("sum_over_slice", True, r"disagree on a batch's size.*parallel\.sequence=false"),
+        ("own_heads", False, r"blocks\.1\.attention\.slopes has shape \(3,\) on a tensor rank"),
+        ("replaced_data", False, r"`\.data` of blocks\.1\.mlp_norm\.bias"),
         ("unsummed_input", False, r"blocks\.[01]\..*copy_to_group"),
     ],
 )

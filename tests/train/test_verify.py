@@ -33,6 +33,12 @@ def test_the_gradient_that_goes_wrong_first_is_named_though_clipping_spoils_ever
         cli.main(["verify", *tiny, *faulty.split()])
 
 
+def test_a_loss_that_mixes_the_samples_of_a_micro_batch_is_seen(tiny):
+    mixing = "+model.parts.mlp._target_=tests.train.own_models.BatchMean"
+    with pytest.raises(SystemExit, match="MISMATCH: the auxiliary differs in step 1"):
+        cli.main(["verify", *tiny, mixing, "--steps", "1"])
+
+
 def drifted_replicas(device, config, folder, sums_copies):
     from megapos.train.engine.buckets import Bucket
     from megapos.train.tools.trial_run import trial_run

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import shlex
+import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -76,13 +77,17 @@ def main(argv: list[str]) -> None:
         check_new_file(args.predictions)
     architecture = source.architecture
     longest = architecture.context if source.is_from_a_run else PUBLISHED_CONTEXT
+    if architecture.labels and source.origin and not source.is_from_a_run:
+        longest = source.origin.text_limit or longest  # where transformers' pipeline cuts too
     args.context = args.context or min(architecture.context, longest)
     if args.context > architecture.max_positions:
         raise ValueError(f"--context {args.context} is too long; use {architecture.max_positions} or less")
     config = _data_config(source, args)
     _check_data_class(config, args, argv)
     tokenizer = _tokenizer(source, args, config)
-    _open_evaluation(source, args, config, tokenizer)  # to refuse wrong data before the model is loaded
+    # Wrong data is refused before the model is loaded.
+    for note in _open_evaluation(source, args, config, tokenizer).notes:
+        print(note, file=sys.stderr)
 
     findings = run_model(_measure, source, args, source, config, tokenizer)
     if args.predictions is not None:

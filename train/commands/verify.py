@@ -34,10 +34,11 @@ def main(argv: list[str]) -> None:
     from ..run.opening import open_data
     from ..run.report import describe_layout
     from ..run.resolve import resolve_model
-    from ..tools.verify import verify
+    from ..tools.verify import other_micro_batch, verify
 
     train, parallel = config.train, config.parallel
     train.precision, train.stop_at, config.run_dir = "fp32", arguments.steps, None
+    chooses_micro_batch = not train.micro_batch  # then another layout would get another one
     train.compile = train.compile is True
     if train.device == "auto" and parallel.ranks > torch.cuda.device_count():
         train.device = "cpu"
@@ -48,10 +49,16 @@ def main(argv: list[str]) -> None:
     config = resolve_to_fit(config)
     open_data(config)
     print(f"Comparing {describe_layout(config)} with one process", flush=True)
-    verdict = verify(config)
+    size = other_micro_batch(config) if chooses_micro_batch else config.train.micro_batch
+    verdict = verify(config, size)
     _show(verdict)
     if verdict.failure and verdict.layout.draws:
         print("The model draws from torch's generator, as nn.Dropout does. Those draws depend on the layout.")
+    if verdict.failure and size != config.train.micro_batch:
+        print(
+            f"The micro-batches had {config.train.micro_batch} and {size} samples. If it passes with "
+            "train.micro_batch stated, the model mixes the samples of a micro-batch."
+        )
     if verdict.failure:
         sys.exit(f"MISMATCH: {verdict.failure}")
     print("OK: this layout trains as one process does.")

@@ -25,6 +25,7 @@ class Description:
         block: the index of the one block that holds it, or None.
         is_partial: it is replicated, and its layer says that each tensor rank computes only a part of its
             gradient. `partial_gradients.py` finds the same for all other parameters.
+        may_see_slices: it is in a block and in no part, so under sequence parallelism it sees some tokens.
         loaded_from: its name in the weights that the run starts from, or None if it starts fresh.
         is_borrowed: it is frozen, and checkpoints leave it to the base that it was loaded from.
         stages: the pipeline stages that hold it, if there are several.
@@ -39,6 +40,7 @@ class Description:
     takes_muon: bool
     is_token_table: bool
     is_partial: bool
+    may_see_slices: bool
     loaded_from: str | None
     is_borrowed: bool
     stages: tuple[int, ...] = ()
@@ -74,6 +76,7 @@ def describe(
     partial = {parameter for layer in layers for parameter in layer.partial_parameters()}
     borrowed = {p for p, aliases in names.items() if aliases[0] in base and not p.requires_grad}
     narrow = {p for p in _can_have_16_bits(layers) if p.requires_grad or p in borrowed}
+    in_parts = {p for one in modules if getattr(one, "sees_all_tokens", False) for p in one.parameters()}
     prefixes = [f"{name}." for name in find_blocks(model)]
 
     def only_block(aliases: list[str]) -> int | None:
@@ -92,6 +95,7 @@ def describe(
             takes_muon=parameter in for_muon,
             is_token_table=parameter is table,
             is_partial=parameter in partial,
+            may_see_slices=only_block(aliases) is not None and parameter not in in_parts,
             loaded_from=next((name for name in aliases if name in weights), None),
             is_borrowed=parameter in borrowed,
         )

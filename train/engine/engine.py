@@ -22,11 +22,11 @@ from .description import Description, describe, find_blocks
 from .gatherer import Gatherer
 from .gradients import Gradients
 from .model import construct
-from .own_init import redo_changed_shards
+from .own_init import match_one_process
 from .pipeline import keep_own_stage
 from .stage import Stage
 from .update import Update
-from .weights import materialize, require_complete, source_notes
+from .weights import materialize, require_complete, require_in_buckets, source_notes
 
 
 class Engine:
@@ -57,7 +57,7 @@ class Engine:
         _connect(grid, device)
         self.model = construct(config, grid.tensor, base=base)
         if grid.tensor.size() > 1:
-            redo_changed_shards(self.model, config, loaded=weights or ())
+            match_one_process(self.model, config, loaded=weights or ())
         descriptions = describe(self.model, config, weights or (), optimizer_state or (), base or ())
         self.borrowed = {one.name for one in descriptions.values() if one.is_borrowed}
         self.parameter_count = _element_count(descriptions.values())
@@ -120,6 +120,7 @@ class Engine:
         self.update.set_learning_rate(self.learning_rate_factor(step))
         self._stage.batches = ((batch, True) for batch in batches)
         self._backend.train_step()
+        require_in_buckets(self.parameters)
         return self.update.outcome
 
     def step_metrics(self) -> dict[str, float]:

@@ -74,7 +74,7 @@ class _Turn:
 
 
 class Gatherer:
-    """Call `try_out` once. Then wrap each forward pass in `forward_pass`, and frame each backward pass."""
+    """Call `try_out` first. Then wrap each forward pass in `forward_pass`, and frame each backward pass."""
 
     def __init__(
         self,
@@ -105,7 +105,7 @@ class Gatherer:
 
     def try_out(self, forward: Callable[[], object]) -> None:
         """Make resident the blocks that do not take turns, on any rank, when `forward` runs the model."""
-        self._irregular = set()
+        self._irregular, self._now = set(), -1
         self._resident[0].fill_with_zeros()
         forward()
         everyones: list[Any] = [None] * dist.get_world_size()

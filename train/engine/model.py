@@ -18,7 +18,7 @@ from megapos.optim.patterns import matching_parameters
 from megapos.parallel.grid import Group
 from megapos.tasks.registry import task_for
 
-from ..settings.config import Config, LoraConfig, load_target
+from ..settings.config import Config, load_target
 from .description import find_blocks
 
 
@@ -77,7 +77,7 @@ def construct(
         model = cls(architecture, group=group, **options, **settings.args)
 
     if config.lora.rank:
-        _add_adapters(model, config.lora, base)
+        _add_adapters(model, config, base)
     untrained = model.untrained_parameters() if hasattr(model, "untrained_parameters") else []
     for parameter in [*untrained, *matching_parameters(model, settings.freeze, "model.freeze")]:
         parameter.requires_grad_(False)
@@ -86,10 +86,14 @@ def construct(
     return model
 
 
-def _add_adapters(model: nn.Module, lora: LoraConfig, base: Collection[str] | None) -> None:
-    """They are blank, to be drawn by name. What the base lacks, such as a new head, trains beside them."""
+def _add_adapters(model: nn.Module, config: Config, base: Collection[str] | None) -> None:
+    """They are blank, to be drawn by name. What the base lacks trains beside them, as does a task's head."""
+    lora, head = config.lora, task_for(config.task, config.model).head_modules
     new = [
-        p for name, p in model.named_parameters() if base is not None and name not in base and p.requires_grad
+        parameter
+        for name, parameter in model.named_parameters()
+        if parameter.requires_grad
+        and (name.partition(".")[0] in head or (base is not None and name not in base))
     ]
     add_lora(model, lora.rank, lora.alpha, lora.targets, device="meta")
     for parameter in [*new, *matching_parameters(model, lora.train, "lora.train")]:

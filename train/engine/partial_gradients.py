@@ -89,7 +89,7 @@ def is_partial(description: Description, traced: Mapping[str, bool], sequence_pa
         return description.is_partial or traced[description.name]
     pattern = _without_numbers(description.name)
     siblings = (partial for name, partial in traced.items() if _without_numbers(name) == pattern)
-    return next(siblings, sequence_parallel and description.block is not None)
+    return next(siblings, sequence_parallel and description.may_see_slices)
 
 
 def _without_numbers(name: str) -> str:

@@ -71,8 +71,9 @@ class Stage(nn.Module):
     def _try_out(self, run: Pass) -> None:
         """Learn how the model uses its parameters. Only then compile it, which would hide that."""
         if self.gatherer is not None:
-            with torch.no_grad(), without_effect(self.model, training=False):
-                self.gatherer.try_out(run)
+            for training in (False, True):
+                with torch.no_grad(), without_effect(self.model, training):
+                    self.gatherer.try_out(run)
         if self.grid.tensor.size() > 1:
             with torch.no_grad(), without_effect(self.model, training=True), self._gathered_weights():
                 self.update.gradients.partial = find_partial_gradients(

@@ -1,6 +1,6 @@
 """Between the pieces that ranks hold and the full tensors that a checkpoint has."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch.distributed as dist
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from megapos.parallel.exchange import Exchange
 from megapos.parallel.grid import Grid
+from megapos.parallel.shard import Shard
 
 from .buckets import Bucket, Piece
 from .model import saved_buffers
@@ -29,10 +30,13 @@ def full_tensors(
     whole = [("model", name, buffer) for name, buffer in saved_buffers(model).items() if name in buffers]
     for optimizer, members in update.assignments:
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        scalars = _scalar_keys(
+            (p.description.shard, optimizer.state.get(w, {})) for w, p in zip(weights, members, strict=True)
+        )
         for weight, piece in zip(weights, members, strict=True):
             for key, value in optimizer.state.get(weight, {}).items() if _is_saved_here(piece) else ():
                 name = f"{piece.description.name}/{key}"
-                if isinstance(value, Tensor) and value.shape == weight.shape and key != "step":
+                if isinstance(value, Tensor) and value.shape == weight.shape and key not in scalars:
                     scattered.append(("optimizer", name, piece, value))
                 elif isinstance(value, Tensor) and (not value.dim() or dist.get_world_size() == 1):
                     whole.append(("optimizer", name, value))
@@ -56,6 +60,12 @@ def full_gradients(sums: Mapping[Bucket, Tensor], grid: Grid) -> Iterator[tuple[
     return ((held[index][0].description.name, full) for index, full in _gathered(held, grid))
 
 
+def _scalar_keys(states: Iterable[tuple[Shard, Mapping[str, Any]]]) -> set[str]:
+    """The entries of an optimizer's state that are one number. A scalar parameter's shapes do not tell."""
+    entries = (entry for shard, state in states if shard.shape for entry in state.items())
+    return {"step", *(key for key, value in entries if getattr(value, "shape", None) == ())}
+
+
 def _is_saved_here(piece: Piece) -> bool:
     """Of several pipeline stages that hold it, the first one saves it."""
     stages = piece.description.stages
@@ -76,9 +86,11 @@ def load_optimizer(update: Update, tensors: Mapping[str, Any]) -> None:
         parameter, _, key = name.rpartition("/")
         saved.setdefault(parameter, {})[key] = tensor
     for optimizer, members in update.assignments:
+        scalars = _scalar_keys((p.description.shard, saved.get(p.description.name, {})) for p in members)
         states = {
             index: {
-                key: _own_part(key, stored, piece) for key, stored in saved[piece.description.name].items()
+                key: _own_part(stored, piece, key in scalars)
+                for key, stored in saved[piece.description.name].items()
             }
             for index, piece in enumerate(members)
             if piece.description.name in saved
@@ -89,8 +101,8 @@ def load_optimizer(update: Update, tensors: Mapping[str, Any]) -> None:
             getattr(update, name).copy_(tensors[name][...])
 
 
-def _own_part(key: str, stored: Any, piece: Piece) -> Tensor:
+def _own_part(stored: Any, piece: Piece, is_scalar: bool) -> Tensor:
     shard, master = piece.description.shard, piece.in_kept(piece.bucket.master)
-    if stored.shape != shard.shape or key == "step":  # a parameter may be a scalar, as `step` is
+    if stored.shape != shard.shape or is_scalar:
         return stored[...].clone()
     return shard.take_span(stored, piece.span).view_as(master).to(master.device, copy=True)

@@ -69,6 +69,17 @@ def _stored(weights: Mapping[str, Any], name: str, shape: tuple[int, ...]) -> An
     return weights[name]
 
 
+def require_in_buckets(parameters: Mapping[Piece, nn.Parameter]) -> None:
+    """A parameter whose `.data` was replaced would never see an update again."""
+    with torch._C.DisableTorchFunctionSubclass():  # under ZeRO-3, looking at it would count as a use
+        for piece, parameter in parameters.items():
+            if parameter.untyped_storage() is not piece.bucket.weights.untyped_storage():
+                raise ValueError(
+                    f"the model assigns to the `.data` of {piece.description.name}, which cuts it off "
+                    "from the optimizer; compute with a changed copy as in `self.scale.clamp(max=5)`"
+                )
+
+
 def require_complete(
     model: nn.Module, descriptions: Mapping[str, Description], weights: Mapping[str, Any]
 ) -> None:

@@ -10,7 +10,15 @@ from megapos.checkpoint import FORMAT_VERSION, Checkpoint
 from megapos.data.migration import migrate_data_config
 from megapos.tasks.registry import task_for
 
-from ..settings.config import DERIVED, LAYOUT, SECTIONS, SECTIONS_WITH_CLASS, Config, settings_in
+from ..settings.config import (
+    DERIVED,
+    LAYOUT,
+    SECTIONS,
+    SECTIONS_WITH_CLASS,
+    Config,
+    settings_in,
+    stands_for_itself,
+)
 from ..settings.entries import merged_entries, merged_entry, named_callbacks
 from ..storage.description import RunDescription
 from ..storage.paths import PATHS, located
@@ -106,8 +114,8 @@ def _is_change(key: str, value: Any, stored: RunDescription) -> bool:
     """Asking for the same again keeps what was made of it: the revision of a hub name, or a derived width."""
     if key in DERIVED and not value:
         return False
-    if key.startswith("model.") and key not in stored.stated:  # `model.init_from` may have replaced a default
-        return value != getattr(stored.config.model, key.removeprefix("model."))
+    if stands_for_itself(key, value) and key not in stored.stated:  # a source or a task may have filled it in
+        return value != stored.config.settings()[key]
     return value != stored.asked[key]
 
 

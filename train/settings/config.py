@@ -302,6 +302,11 @@ _POSITIVE = {"launch.timeout", "optim.eps", "lora.alpha"} | {
 }
 
 
+def stands_for_itself(key: str, value: Any) -> bool:
+    """False for a value that asks megapos to choose one."""
+    return value not in (None, "auto") and not (key in (*DERIVED, *LAYOUT) and not value)
+
+
 def settings_in(tree: Mapping[str, Any]) -> dict[str, Any]:
     """Those of `Config.settings` that a config of nested dicts has."""
     found = {f"{name}.{key}": value for name in SECTIONS for key, value in tree.get(name, {}).items()}

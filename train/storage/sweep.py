@@ -4,10 +4,11 @@ import fcntl
 import itertools
 from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 import yaml
 
-from ..settings.config import FIRST_SECTIONS, LAYOUT, SECTIONS, TOP_LEVEL, Config
+from ..settings.config import FIRST_SECTIONS, LAYOUT, SECTIONS, TOP_LEVEL, Config, stands_for_itself
 from .description import RunDescription
 from .run_folder import RunFolder
 
@@ -68,4 +69,8 @@ def _is_same_job(
         is_swept = key in names or key.partition(".")[0] in names or (sweeps_recipes and key in LAYOUT)
         return is_swept or not key.startswith(OPERATIONAL)
 
-    return all(value in (stored.asked[key], used[key]) for key, value in settings.items() if counts(key))
+    def agrees(key: str, value: Any) -> bool:
+        is_newly_stated = key in stated and key not in stored.stated and stands_for_itself(key, value)
+        return value == used[key] or (value == stored.asked[key] and not is_newly_stated)
+
+    return all(agrees(key, value) for key, value in settings.items() if counts(key))

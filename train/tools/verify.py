@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from megapos.checkpoint import StoredTensor, open_tensors
+from megapos.layers.architecture import divisors
 
 from ..launch.agent import launch
 from ..run.resolve import one_process
@@ -79,12 +80,19 @@ class Verdict:
         return f"the replicas of {self.layout.drifted[0]} are not bit-equal" if self.layout.drifted else None
 
 
-def verify(config: Config) -> Verdict:
+def verify(config: Config, reference_micro_batch: int) -> Verdict:
     """Train a resolved config up to its last step, on its layout and in one process."""
     with tempfile.TemporaryDirectory(prefix="megapos-verify-") as scratch:
         folders = Path(scratch, "layout"), Path(scratch, "reference")
-        layout, reference = _run(config, folders[0]), _run(one_process(config), folders[1])
+        alone = one_process(config).changed({"train.micro_batch": reference_micro_batch})
+        layout, reference = _run(config, folders[0]), _run(alone, folders[1])
         return Verdict(layout, list(compare(layout, reference, *folders)))
+
+
+def other_micro_batch(config: Config) -> int:
+    """The nearest size, and if possible a smaller one, since one process holds the whole model."""
+    sizes, size = divisors(config.train.global_batch), config.train.micro_batch
+    return sizes[sizes.index(size) - 1] if size > 1 else sizes[:2][-1]
 
 
 def _run(config: Config, folder: Path) -> TrialRun:

@@ -73,6 +73,12 @@ class Origin:
         except (ValueError, KeyError, TypeError) as error:
             raise ValueError(f"{folder} is damaged ({error}); restore it, or remove it") from None
 
+    @property
+    def text_limit(self) -> int | None:
+        """The tokens at which its tokenizer cuts a text, if that says so."""
+        limit = (self.repository.read_object("tokenizer_config.json") or {}).get("model_max_length")
+        return limit if isinstance(limit, int) and limit > 0 else None
+
     def describes(self, architecture: Architecture) -> bool:
         """Whether training can have turned this model into one of that architecture."""
         return is_extension(architecture, of=read_config(self.config)[1])
