@@ -141,7 +141,7 @@ def test_a_classifier_from_transformers_keeps_its_head_its_names_and_its_length(
     config = transformers.AutoConfig.for_model("bert", **SIZES | {"vocab_size": 258}, id2label=names)
     auto = transformers.AutoModelForSequenceClassification
     randomised(auto.from_config(config)).save_pretrained(tmp_path / "base")
-    for name, word in {"train": "a long, long text", "val": "another long text"}.items():
+    for name, word in {"train": "a long long text", "val": "another long text"}.items():
         (tmp_path / f"{name}.csv").write_text(
             "text,label\n" + "".join(f"{i}{word},{i % 2}\n" for i in range(8))
         )

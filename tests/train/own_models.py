@@ -163,7 +163,7 @@ class Late(MLP):
             nn.Linear(architecture.hidden, architecture.hidden),
             nn.Parameter(torch.tensor(1.0)),
         )
-        self.register_buffer("has_run", torch.tensor(False))
+        self.register_buffer("has_run", torch.tensor(False), persistent=False)
 
     def forward(self, x):
         y = super().forward(x) * self.scale + (self.extra(x) if self.has_run else 0)
