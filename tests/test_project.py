@@ -8,6 +8,7 @@ import sysconfig
 import zipfile
 from dataclasses import asdict
 
+import pytest
 from megapos.train.settings.config import Config, flatten
 
 from tests.train.runs import ROOT, command
@@ -58,6 +59,7 @@ def test_the_wheel_has_one_top_level_name_and_trains_in_any_folder(tmp_path):
     assert len(list(work.glob("runs/*/checkpoints/step_2"))) == 1
 
 
+@pytest.mark.slow
 def test_the_benchmark_agrees_with_megatron_core_and_reports_a_ratio():
     done = command(
         "-m",

@@ -111,7 +111,7 @@ class Transformer(GroupModule):
 
         `target[b, t]` is what position t should predict, or -100. The options are those of `hidden_states`.
         """
-        return self.predict(self.hidden_states(input_ids, attention_mask, **options), target, "mean")
+        return self.predict(self.hidden_states(input_ids, attention_mask, **options), target)
 
     def predict(self, hidden: Tensor, target: Tensor | None = None, reduction: str = "mean") -> Tensor:
         """The logits of hidden states, or their loss."""

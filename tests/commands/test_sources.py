@@ -117,6 +117,7 @@ def test_the_commands_load_without_torch():
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_fine_tuning_gpt2_on_two_ranks_starts_at_transformers_loss_and_lowers_it(command, corpus, tmp_path):
     steps = "train.steps=3", "train.global_batch=2", "train.seed=0", "train.log_every=1"
     model = (

@@ -46,7 +46,7 @@ def run(command, folder, **variables):
     [
         ("own_loop.py", r"fell from 5\.\d+ to 2\.\d+"),
         ("save_and_resume.py", r"ran 40 steps, to a loss of 2\.\d+"),
-        ("swap_gpt2.py", r"loss (\d+\.\d{3})\d* before, \1\d* after"),
+        pytest.param("swap_gpt2.py", r"loss (\d+\.\d{3})\d* before, \1\d* after", marks=pytest.mark.slow),
     ],
 )
 def test_an_example_ends_cleanly_under_its_documented_command(tmp_path, name, line):

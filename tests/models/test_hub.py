@@ -12,7 +12,7 @@ from megapos.models.generation import stream_text
 from megapos.models.pretrained import open_source
 from tests.models.test_huggingface import auto_class
 
-pytestmark = pytest.mark.hub
+pytestmark = [pytest.mark.hub, pytest.mark.slow]
 
 GPT2, BERT, LLAMA = (
     "openai-community/gpt2",

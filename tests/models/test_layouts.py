@@ -70,7 +70,9 @@ def test_loss_gradients_and_logits_match_with_dropout_on(ranks, name, size, sequ
     ranks(size, lambda group: assert_same_as_one_process(group, ARCHITECTURES[name], **options))
 
 
-@pytest.mark.parametrize(("name", "sequence"), [("gpt", False), ("modern", True)])
+@pytest.mark.parametrize(
+    ("name", "sequence"), [pytest.param("gpt", False, marks=pytest.mark.slow), ("modern", True)]
+)
 def test_blocks_compile_without_graph_breaks(ranks, name, sequence):
     ranks(
         2,

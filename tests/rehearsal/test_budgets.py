@@ -72,9 +72,13 @@ def test_the_planner_knows_the_memory_of_8b(rehearse, settings, rank):
 @pytest.mark.parametrize(
     ("overrides", "ranks"),
     [
-        (f"experiment=gpt2_124m {BYTES} model.vocab_size=50257 train.steps=19073", 1),
+        pytest.param(
+            f"experiment=gpt2_124m {BYTES} model.vocab_size=50257 train.steps=19073",
+            1,
+            marks=pytest.mark.slow,
+        ),
         (f"experiment=gpt2_124m {BYTES} model.vocab_size=50257 train.steps=19073", 8),
-        (f"{LLAMA_8B} train.global_batch=16", 8),
+        pytest.param(f"{LLAMA_8B} train.global_batch=16", 8, marks=pytest.mark.slow),
         (f"{LLAMA_8B} train.global_batch=128", 64),
     ],
     ids=["124M on 1", "124M on 8", "8B on 8", "8B on 64"],

@@ -209,7 +209,7 @@ def test_a_run_outlives_its_pipe_and_a_hang_up_under_nohup_and_still_saves_on_ct
     assert (tmp_path / "latest").read_text() == f"step_{metrics(tmp_path)[-1][0]}\n"
 
 
-@pytest.mark.parametrize("launcher", ["megapos", "torchrun"])
+@pytest.mark.parametrize("launcher", ["megapos", pytest.param("torchrun", marks=pytest.mark.slow)])
 def test_a_job_that_was_suspended_for_longer_than_the_timeout_goes_on(tmp_path, tiny, launcher):
     program = (MEGAPOS, "train") if launcher == "megapos" else torchrun(free_port(), "--nproc-per-node=2")
     settings = "launch.timeout=6 parallel.tensor=1 parallel.pipeline=2 checkpoint.every=1"

@@ -40,6 +40,7 @@ def _no_named_interface(monkeypatch):
     monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
 
 
+@pytest.mark.slow
 def test_two_nodes_agree_on_one_folder_though_one_starts_late(tmp_path, tiny):
     port, nodes = free_port(), []
     for node in range(2):
@@ -68,6 +69,7 @@ def test_the_deepspeed_launcher_resumes_a_run_on_its_own_number_of_ranks(tmp_pat
     assert_same_run(results(tmp_path), plain_loop(tiny))
 
 
+@pytest.mark.slow
 def test_a_job_that_torchrun_restarts_equals_an_unbroken_one(tmp_path, tiny):
     fault = planted(Faulty, fault="kill", rank=1, start=36, marker=tmp_path / "killed").split()
     launcher = torchrun(free_port(), "--nproc-per-node=2", "--max-restarts=1")

@@ -54,7 +54,9 @@ def test_fp32_matches_a_plain_loop(tmp_path, tiny, experiment, ranks):
 
 
 @pytest.mark.inductor
-@pytest.mark.parametrize("ranks", ["tensor=2 sequence=true", "data=2 zero=3"])
+@pytest.mark.parametrize(
+    "ranks", ["tensor=2 sequence=true", pytest.param("data=2 zero=3", marks=pytest.mark.slow)]
+)
 def test_compiled_blocks_match_a_plain_loop(tmp_path, tiny, ranks):
     run = train(tmp_path, tiny, layout(f"{ranks} compile=true"))
     assert_same_run(results(run), plain_loop(tiny))

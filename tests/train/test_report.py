@@ -15,6 +15,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tests.train.runs import MEGAPOS, command, metrics, train, values
 
 
+@pytest.mark.slow
 def test_the_default_run_learns_and_prints_nothing_else(tmp_path):
     done = command(
         "train", "train.device=cpu", cwd=tmp_path, env=os.environ | {"XDG_CACHE_HOME": str(tmp_path)}

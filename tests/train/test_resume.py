@@ -226,6 +226,7 @@ def test_a_bert_of_version_1_goes_on_with_the_new_framing_and_says_so(released):
     assert values(run)[2:] == pytest.approx(expected[2:], abs=0.5)
 
 
+@pytest.mark.slow
 def test_a_run_killed_at_random_moments_ends_with_the_unbroken_weights():
     script = [sys.executable, ROOT / "scripts/kill_and_resume.py", "--kills", "3", "--seed", "1"]
     done = subprocess.run(script, capture_output=True, text=True, timeout=280)

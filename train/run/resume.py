@@ -114,7 +114,11 @@ def _is_change(key: str, value: Any, stored: RunDescription) -> bool:
     """Asking for the same again keeps what was made of it: the revision of a hub name, or a derived width."""
     if key in DERIVED and not value:
         return False
-    if stands_for_itself(key, value) and key not in stored.stated:  # a source or a task may have filled it in
+    # A source or a task may have replaced a default. Only a migration replaces those of the data.
+    may_be_replaced = key.startswith("model.") or (
+        stands_for_itself(key, value) and not key.startswith("data.")
+    )
+    if may_be_replaced and key not in stored.stated:
         return value != stored.config.settings()[key]
     return value != stored.asked[key]
 

@@ -70,7 +70,12 @@ def _is_same_job(
         return is_swept or not key.startswith(OPERATIONAL)
 
     def agrees(key: str, value: Any) -> bool:
-        is_newly_stated = key in stated and key not in stored.stated and stands_for_itself(key, value)
+        is_newly_stated = (
+            stored.first_version > 1
+            and key in stated
+            and key not in stored.stated
+            and stands_for_itself(key, value)
+        )
         return value == used[key] or (value == stored.asked[key] and not is_newly_stated)
 
     return all(agrees(key, value) for key, value in settings.items() if counts(key))
