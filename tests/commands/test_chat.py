@@ -38,7 +38,7 @@ def test_the_manual_leads_through_lora_on_two_ranks_to_answers_in_transformers(
     lines.write_text(re.findall(r"```json\n(.*?)```", PAGE, re.DOTALL)[0] + lines.read_text())
     printed = {}
     for line in re.findall(r"^\$ megapos (.*)", PAGE, re.MULTILINE):
-        words = shlex.split(line.replace("HuggingFaceTB/SmolLM2-135M", base.name))
+        words = shlex.split(line.replace("openai-community/gpt2", base.name))
         printed[words[0]] = command(*words, *([*QUICK, "optim.lr=0.02"] if words[0] == "train" else []))
     assert "> What is the capital of Italy?\nRome.\n" in printed["train"]
     assert printed["generate"] == "Rome.\n"
