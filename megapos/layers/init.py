@@ -58,23 +58,19 @@ def derive_seed(*key: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest()) >> 1
 
 
+def default_generator(device: torch.device) -> torch.Generator:
+    if device.type == "cuda":
+        return torch.cuda.default_generators[device.index or 0]
+    return torch.default_generator
+
+
 @contextmanager
 def seeded(device: torch.device, *key: object) -> Iterator[None]:
     """Seed a device's default generator from a key, and put it back afterwards."""
-    generator = torch.default_generator
-    if device.type == "cuda":
-        generator = torch.cuda.default_generators[device.index or 0]
+    generator = default_generator(device)
     state = generator.get_state()
     generator.manual_seed(derive_seed(*key))
     try:
         yield
     finally:
         generator.set_state(state)
-
-
-def reset_by_name(module: nn.Module, seed: int, prefix: str = "") -> None:
-    """Reset each submodule from the seed and its own name, so that it does not matter which others exist."""
-    for name, layer in module.named_modules(prefix=prefix):
-        if callable(reset := getattr(layer, "reset_parameters", None)):
-            with seeded(torch.device("cpu"), seed, name):
-                reset()

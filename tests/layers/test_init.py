@@ -6,7 +6,7 @@ from torch import nn
 
 import megapos
 from megapos import full_state_dict, init_method_normal, scaled_init_method_normal
-from megapos.layers.init import reset_by_name
+from megapos.layers.named_draws import CPU, children_first, fill_blank
 from tests.parallel.harness import on_ranks, randomized
 
 LAYERS = {
@@ -42,6 +42,11 @@ def test_normal_methods_have_the_stated_spread(method, std):
     values = method(torch.empty(100_000))
     assert values.std().item() == pytest.approx(std, rel=0.01)
     assert values.mean().abs() < 0.01 * std
+
+
+def reset_by_name(model, seed, prefix=""):
+    for name, module in children_first(model.to("meta"), prefix):
+        fill_blank(module, name, CPU, seed)
 
 
 def test_a_reset_by_name_ignores_other_modules_and_the_global_generator():

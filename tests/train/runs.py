@@ -15,7 +15,7 @@ from megapos.train.run.resolve import resolve
 from megapos.train.settings.compose import compose, quoted, stated_keys
 from safetensors.torch import load_file
 
-from megapos.layers.init import reset_by_name
+from megapos.layers.init import seeded
 
 ROOT = Path(__file__).parents[2]
 MEGAPOS = str(Path(sys.executable).with_name("megapos"))
@@ -88,6 +88,14 @@ def orthogonalized(matrix):
         gram = x @ x.T
         x = 3.4445 * x - 4.7750 * gram @ x + 2.0315 * gram @ gram @ x
     return x.float()
+
+
+def reset_by_name(model, seed):
+    """The initial weights that a run must have, drawn on a whole model in one process."""
+    for name, layer in model.named_modules():
+        if hasattr(layer, "reset_parameters"):
+            with seeded(torch.device("cpu"), seed, name):
+                layer.reset_parameters()
 
 
 def plain_loop(overrides, more=""):

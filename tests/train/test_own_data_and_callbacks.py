@@ -19,8 +19,18 @@ from megapos.train.settings.entries import named_callbacks
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from megapos import load_pretrained
-from megapos.layers.init import reset_by_name
-from tests.train.runs import BERT, ROOT, assert_same_run, layout, metrics, plain_loop, results, train, values
+from tests.train.runs import (
+    BERT,
+    ROOT,
+    assert_same_run,
+    layout,
+    metrics,
+    plain_loop,
+    reset_by_name,
+    results,
+    train,
+    values,
+)
 
 OWN = "tests.train.own_classes"
 NOISY = f"data.train=null data._target_={OWN}.Noisy data.val_fraction=0.2"

@@ -55,10 +55,11 @@ def trace(
     while waiting:
         node, differs = waiting.pop()
         if flow := getattr(node, "gradient_flow", None):
-            if differs != flow[0]:
+            expects_difference, passes_difference_on = flow
+            if differs != expects_difference:
                 name = _nearest_parameter(node, described)
                 raise LayoutError(f"the tensor ranks would get {name}'s gradient wrong", sequence_parallel)
-            differs = flow[1]
+            differs = passes_difference_on
         description = described.get(getattr(node, "variable", None))  # type: ignore[arg-type]
         is_replicated = description is not None and description.shard.size == 1
         if description and is_replicated and found.setdefault(description.name, differs) != differs:

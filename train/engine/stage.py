@@ -11,7 +11,7 @@ from torch.profiler import record_function
 
 from megapos.data.batch import Batch
 from megapos.layers.dropout import numbered_samples
-from megapos.layers.init import derive_seed
+from megapos.layers.init import default_generator, derive_seed
 from megapos.models.contract import Pipelined, loss_of
 from megapos.models.loss import Loss, collecting
 
@@ -128,6 +128,5 @@ class Stage(nn.Module):
 
 def _seed_generators(seed: int, device: torch.device) -> None:
     """So that a model's own random draws repeat on resume, and are the same on all tensor ranks."""
-    torch.default_generator.manual_seed(seed)
-    if device.type == "cuda":
-        torch.cuda.default_generators[device.index or 0].manual_seed(seed)
+    for place in {torch.device("cpu"), device}:
+        default_generator(place).manual_seed(seed)

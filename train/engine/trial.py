@@ -56,6 +56,7 @@ def find_partial_gradients(
 
 
 def _require_same_sums(by_tensor_rank: list[dict[str, float]], sequence_parallel: bool) -> None:
+    """Only the first tensor rank's loss and metrics are counted, so the others must have the same."""
     for name in sorted(set().union(*by_tensor_rank)):
         values = [sums.get(name, 0.0) for sums in by_tensor_rank]
         if all(map(math.isfinite, values)) and not math.isclose(min(values), max(values), rel_tol=1e-3):

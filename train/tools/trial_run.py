@@ -11,6 +11,8 @@ import xxhash
 from safetensors.torch import save_file
 from torch import Tensor
 
+from megapos.layers.init import default_generator
+
 from ..engine.buckets import Bucket
 from ..engine.engine import Engine
 from ..engine.state import full_gradients
@@ -52,9 +54,7 @@ def _note_arrival(run: TrialRun, name: str, *_: object) -> None:
 
 def _has_drawn(device: torch.device) -> bool:
     """The engine seeds the generator for each micro-batch, and megapos's own dropout leaves it alone."""
-    used = (
-        torch.cuda.default_generators[device.index or 0] if device.type == "cuda" else torch.default_generator
-    )
+    used = default_generator(device)
     return not used.get_state().equal(torch.Generator(device).manual_seed(used.initial_seed()).get_state())
 
 
